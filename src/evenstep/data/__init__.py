@@ -1,0 +1,1 @@
+"""Files -> rows -> encoded examples -> global batches."""

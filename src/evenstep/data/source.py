@@ -1,0 +1,28 @@
+"""Where the rows of one split come from."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from evenstep.config import Reading
+
+Row = dict[str, Any]
+"""The task's columns by key. A row read from a file also has `_file` and `_line`, for messages."""
+
+
+@dataclass(frozen=True)
+class Source:
+    path: str
+    """A file, a folder, a glob or the name of a Hub data set."""
+
+    role: Literal["train", "eval"] = "train"
+    targets: str | None = None
+    """A file whose line n is the label of line n of `path`."""
+
+    chosen: dict[str, str] = field(default_factory=dict)
+    """The column flags that are set, such as {"text_column": "review.body"}."""
+
+    hints: frozenset[str] = frozenset()
+    """Those of `chosen` that were meant for another file, and may be missing from this one."""
+
+    needs_labels: bool = True
+    reading: Reading = field(default_factory=Reading)
