@@ -26,3 +26,14 @@ class Source:
 
     needs_labels: bool = True
     reading: Reading = field(default_factory=Reading)
+
+    streaming: bool = False
+    """Read a Hub data set as it is needed, with no copy on disk."""
+
+    label_separator: str | None = None
+    """A label that holds this stays a string, so that `1,2` isn't taken for a number."""
+
+    @property
+    def split(self) -> str | None:
+        """The split that the user asked for."""
+        return self.reading.train_split if self.role == "train" else self.reading.eval_split
