@@ -1,0 +1,56 @@
+"""What each built-in metric takes. evaluate casts instead of checking: to it, 0.9 is class 0."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Inputs:
+    description: str
+    fit: Callable[[list, list], bool]
+
+
+def as_numbers(predictions: list, references: list) -> np.ndarray | None:
+    """Both in one array, or None unless every row is a number or every row is as long a list of numbers."""
+    try:
+        values = np.array([predictions, references])
+    except ValueError:
+        return None
+    return values if values.dtype.kind in "biuf" and values.ndim <= 3 else None
+
+
+def are_numbers(predictions: list, references: list) -> bool:
+    return as_numbers(predictions, references) is not None
+
+
+def are_classes(predictions: list, references: list) -> bool:
+    values = as_numbers(predictions, references)
+    if values is None:
+        return False
+    if values.ndim == 3:
+        return bool(np.isin(values, (0, 1)).all())
+    return bool((values == np.floor(values.astype(float))).all())
+
+
+def are_texts(predictions: list, references: list) -> bool:
+    return is_list_of_strings(predictions) and is_list_of_strings(references)
+
+
+def are_tags(predictions: list, references: list) -> bool:
+    return all(
+        is_list_of_strings(predicted) and is_list_of_strings(true) and len(predicted) == len(true)
+        for predicted, true in zip(predictions, references)
+    )
+
+
+def is_list_of_strings(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)
+
+
+CLASSES = Inputs("class numbers, or lists of 0 and 1 for multi-label rows", are_classes)
+NUMBERS = Inputs("numbers, or equally long lists of numbers", are_numbers)
+TEXTS = Inputs("texts", are_texts)
+TAGS = Inputs("lists of tags, one for each word", are_tags)
