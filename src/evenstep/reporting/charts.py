@@ -1,0 +1,106 @@
+"""The curves in log.jsonl, drawn as inline SVG."""
+
+import io
+import math
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+TRAINING_COLOUR = "#3b6ea5"
+EVALUATION_COLOUR = "#c8702a"
+MOST_POINTS = 200
+NOT_SCORES = {"eval_loss", "eval_examples", "eval_targets", "eval_seconds"}
+STYLE = {
+    "svg.fonttype": "none",
+    "font.size": 10,
+    "axes.edgecolor": "#c9ced6",
+    "axes.spines.left": False,
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "axes.formatter.useoffset": False,
+    "axes.grid": True,
+    "axes.grid.axis": "y",
+    "grid.color": "#e9ebef",
+    "xtick.color": "#c9ced6",
+    "xtick.labelcolor": "#626b78",
+    "ytick.labelcolor": "#626b78",
+    "ytick.left": False,
+}
+
+
+@dataclass
+class Curve:
+    name: str
+    colour: str
+    points: dict[int, float]
+
+
+@dataclass
+class Chart:
+    """The page writes the title and the legend, so that matplotlib never reads a user's `$x$` as maths."""
+
+    title: str
+    curves: list[Curve]
+    svg: str
+
+
+def draw_charts(log: list[dict]) -> list[Chart]:
+    keys = dict.fromkeys(key for line in log for key in line)
+    charts = {"Loss": [read_curve(log, "loss"), read_curve(log, "eval_loss")]}
+    for key in keys:
+        if key.startswith("eval_") and key not in NOT_SCORES:
+            curve = read_curve(log, key)
+            if len(curve.points) > 1:  # One evaluation says no more than the metrics above the charts.
+                charts[f"Evaluation {key.removeprefix('eval_')}"] = [curve]
+        elif "loss" in key and key not in ("loss", "eval_loss"):
+            charts[f"Training {key}"] = [read_curve(log, key)]
+    charts["Learning rate"] = [read_curve(log, "learning_rate")]
+    charts["Gradient norm"] = [read_curve(log, "grad_norm")]
+
+    filled = {title: [curve for curve in curves if curve.points] for title, curves in charts.items()}
+    return [Chart(title, curves, draw(curves, salt=title)) for title, curves in filled.items() if curves]
+
+
+def read_curve(log: list[dict], key: str) -> Curve:
+    points = {
+        line["step"]: line[key]
+        for line in log
+        if isinstance(line.get(key), int | float) and math.isfinite(line[key])
+    }
+    if key.startswith("eval_"):
+        return Curve("evaluation", EVALUATION_COLOUR, points)
+    return Curve("training", TRAINING_COLOUR, points)
+
+
+def draw(curves: list[Curve], salt: str) -> str:
+    """One chart. `salt` keeps its element ids apart from those of the other charts on the page."""
+    # Imported here because it takes a second, and eval.py has no curves.
+    from matplotlib import style, ticker
+    from matplotlib.figure import Figure
+
+    with style.context(["default", STYLE, {"svg.hashsalt": ascii(salt)}]):
+        figure = Figure(figsize=(4.4, 2.4), layout="constrained")
+        axes = figure.subplots()
+        for curve in curves:
+            steps, means, lows, highs = thin(curve.points)
+            marker = "o" if len(steps) <= 20 else ""
+            axes.plot(steps, means, color=curve.colour, linewidth=1.4, marker=marker, markersize=3.5)
+            if len(steps) < len(curve.points):
+                axes.fill_between(steps, lows, highs, color=curve.colour, alpha=0.15, linewidth=0)
+        axes.set_xlim(0, 1.03 * max(1, *(max(curve.points) for curve in curves)))
+        axes.xaxis.set_major_locator(ticker.MaxNLocator(5, integer=True, steps=[1, 2, 2.5, 5, 10]))
+        axes.xaxis.set_major_formatter("{x:,.0f}")
+        axes.yaxis.set_major_locator(ticker.MaxNLocator(7, steps=[1, 2, 5, 10]))
+        axes.yaxis.set_major_formatter("{x:g}")
+        file = io.StringIO()
+        figure.savefig(file, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
+    svg = file.getvalue()
+    # Every chart names its groups alike, and an id may appear only once on a page.
+    return re.sub(r'<g id="[^"]*"', "<g", svg[svg.index("<svg") :])
+
+
+def thin(points: dict[int, float]) -> np.ndarray:
+    """The step, mean, lowest and highest of up to MOST_POINTS spans, so that a spike still shows."""
+    spans = np.array_split(np.array(sorted(points.items())), min(len(points), MOST_POINTS))
+    return np.array([(*span.mean(axis=0), span[:, 1].min(), span[:, 1].max()) for span in spans]).T
