@@ -42,14 +42,14 @@ class Conll(Records):
                 continue
             cells = _cells(line)
             if not sentence:
-                is_comment = line.startswith("#") and (len(cells) != self.width or _COMMENT.match(line))
+                is_comment = line.startswith("# ") and (len(cells) != self.width or _COMMENT.match(line))
                 if is_comment or (number == 1 and _HEADER.fullmatch(line)):
                     continue
                 start = number
             if len(cells) != self.width:
                 raise UserError(
                     f"{self.name}, line {number}: {len(cells)} column(s), where the other lines have "
-                    f"{self.width}. A CoNLL line is a word and its tag; if this isn't CoNLL, set --data_format."
+                    f"{self.width}. Each word needs its tag; if this isn't CoNLL, set --data_format."
                 )
             if (size := size + len(line)) > MAX_ROW_CHARACTERS:
                 raise too_long(self.name, start)

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 from evenstep.data.fields import plain
 from evenstep.data.lines import MAX_ROW_CHARACTERS
@@ -19,8 +20,12 @@ ONE_COLUMN = "\x1f"
 csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
 
 
-def quoted_row(first: str, more: Iterator[str], delimiter: str) -> tuple[list[str] | None, int]:
-    """The cells of the row that starts with the line `first`, or None if its quotes are broken, and its lines."""
+def quoted_row(first: str, more: Iterator[str], delimiter: str) -> list[str] | None:
+    """The cells of the row that starts with the line `first`, or None if its quotes are broken."""
+    try:
+        return next(csv.reader((first,), _strict_dialect(delimiter)))
+    except csv.Error:
+        pass  # The row goes on in the next line, has a space after a closing quote, or is broken.
     taken = [first]
 
     def lines() -> Iterator[str]:
@@ -32,9 +37,14 @@ def quoted_row(first: str, more: Iterator[str], delimiter: str) -> tuple[list[st
     try:
         cells = next(csv.reader(lines(), delimiter=delimiter, skipinitialspace=True))
     except csv.Error:
-        return None, len(taken)
-    # csv's strict mode would refuse a space after a closing quote, and its lax mode refuses nothing.
-    return cells if _well_quoted(delimiter).fullmatch("".join(taken)) else None, len(taken)
+        return None
+    # When it isn't strict, csv accepts any quotes at all.
+    return cells if _well_quoted(delimiter).fullmatch("".join(taken)) else None
+
+
+@cache
+def _strict_dialect(delimiter: str) -> Any:
+    return csv.reader((), delimiter=delimiter, skipinitialspace=True, strict=True).dialect
 
 
 @cache
@@ -48,7 +58,7 @@ def rough_rows(lines: Iterable[str], delimiter: str, quoting: str) -> list[list[
     """The rows of a sample, with None for one whose quotes are broken."""
     rest = iter(lines)
     return [
-        quoted_row(line, rest, delimiter)[0] if quoting == "csv" and '"' in line else line.split(delimiter)
+        quoted_row(line, rest, delimiter) if quoting == "csv" and '"' in line else line.split(delimiter)
         for line in rest
         if line.strip()
     ]
@@ -59,12 +69,11 @@ class Fit:
     """How well a delimiter explains the first lines of a file."""
 
     delimiter: str
-    width: int
     share: float
-    """Of the lines that are in rows of that width."""
+    """Of the rows that it cuts into the usual number of cells."""
 
-    has_names: bool
-    """Whether one of the first rows holds a known column name."""
+    names: int
+    """The most known column names in one of the first rows."""
 
     is_punctuation: bool
     """Whether it is nearly always followed by a space, or is a comma between digits."""
@@ -72,47 +81,40 @@ class Fit:
 
 def fits(head: list[str], known: set[str]) -> list[Fit]:
     """The delimiters that cut most lines in two or more, the best first."""
-    found = []
-    for delimiter in DELIMITERS.values():
-        text = "".join(head)
-        if delimiter not in text:
-            continue
-        punctuation = text.count(delimiter + " ") + (
-            len(re.findall(r"\d,\d+\s*[;|\t\r\n]", text)) if delimiter == "," else 0
-        )
-        is_punctuation = delimiter in ",;" and punctuation >= 0.8 * text.count(delimiter)
-        readings = []
-        for quoting in ("csv", "none"):
-            rows = rough_rows(head, delimiter, quoting)
-            wide = [row for row in rows if row and len(row) > 1]
-            if wide:
-                width, count = Counter(map(len, wide)).most_common(1)[0]
-                has_names = any(_names_columns(row, known) for row in rows[:20] if row and len(row) > 1)
-                share = count / (len(rows) if None not in rows else sum(bool(line.strip()) for line in head))
-                readings.append(Fit(delimiter, width, share, has_names, is_punctuation))
-        # A delimiter that is only ever inside well-formed quotes is text.
-        if len(readings) == 2 or (readings and None in rough_rows(head, delimiter, "csv")):
-            found.append(max(readings, key=lambda fit: fit.share))
-    return sorted((fit for fit in found if fit.share >= 0.5 or fit.has_names), key=_rank, reverse=True)
+    found = filter(None, (_fit(head, delimiter, known) for delimiter in DELIMITERS.values()))
+    return sorted((fit for fit in found if fit.share >= 0.5 or fit.names), key=_rank, reverse=True)
 
 
-def _names_columns(row: list[str], known: set[str]) -> bool:
-    return any(plain(cell).strip('"') in known for cell in row)
+def _fit(head: list[str], delimiter: str, known: set[str]) -> Fit | None:
+    text = "".join(head)
+    if delimiter not in text:
+        return None
+    punctuation = len(re.findall(r", |(?<=\d),\d+\s*[;|\t\r\n]" if delimiter == "," else "; ", text))
+    is_punctuation = delimiter in ",;" and punctuation >= 0.8 * text.count(delimiter)
+    readings = []
+    for quoting in ("csv", "none"):
+        rows = rough_rows(head, delimiter, quoting)
+        if wide := [row for row in rows if row and len(row) > 1]:
+            count = max(Counter(map(len, wide)).values())
+            # A broken quote may have swallowed many lines.
+            total = sum(bool(line.strip()) for line in head) if None in rows else len(rows)
+            top = [{plain(cell).strip('"') for cell in row} for row in rows[:20] if row and len(row) > 1]
+            names = max((len(cells & known) for cells in top), default=0)
+            readings.append(Fit(delimiter, count / total, names, is_punctuation))
+        if quoting == "csv" and None not in rows and not wide:
+            return None  # It only occurs inside quotes.
+    return max(readings, key=lambda fit: fit.share, default=None)
 
 
 def _rank(fit: Fit) -> tuple[bool, bool, float, bool]:
-    return (
-        fit.has_names and fit.share >= 0.5,
-        fit.share >= 0.5 and not fit.is_punctuation,
-        fit.share,
-        fit.delimiter == "\t",
-    )
+    is_common = fit.share >= 0.5
+    return is_common and fit.names > 0, is_common and not fit.is_punctuation, fit.share, fit.delimiter == "\t"
 
 
 def find_delimiter(file: str, head: list[str], known: set[str]) -> str:
     found = fits(head, known)
     first = next((line for line in head if line.strip()), "")
-    if not found or (plain(first).strip('"') in known and not found[0].has_names):
+    if not found or (plain(first).strip('"') in known and not found[0].names):
         return ONE_COLUMN
     tied = [fit.delimiter for fit in found if _rank(fit) == _rank(found[0])]
     if len(tied) > 1:
@@ -145,12 +147,9 @@ def find_quoting(lines: list[str], delimiter: str, width: int, is_whole: bool) -
     # A program that quotes cells would have wrapped these.
     bare = len(cells) - len(wrapped)
     if csv_faults:
-        # A file that is quoted but for a slip is refused at the slip, rather than read with its quotes left in.
-        return (
-            "none"
-            if text_faults <= csv_faults and bare >= len(wrapped) and not (text_faults and escaped)
-            else "csv"
-        )
+        # A quoted file with one slip is refused at the slip, not read with its quotes left in.
+        is_quoted = text_faults >= csv_faults or bare < len(wrapped) or (text_faults and escaped)
+        return "csv" if is_quoted else "none"
     if text_faults or delimiter in ",;" or escaped:
         return "csv"
     if len(quoted) < len(rows) - (not is_whole):

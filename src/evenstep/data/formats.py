@@ -11,8 +11,9 @@ from evenstep.data.json_files import is_json_line, open_json
 from evenstep.data.lines import Lines, format_suffix
 from evenstep.data.plain_text import AlignedText, PlainText
 from evenstep.data.records import Records
+from evenstep.data.sheets import Sheet
 from evenstep.data.source import Source
-from evenstep.data.tables import DelimitedTable, Sheet
+from evenstep.data.tables import DelimitedTable
 from evenstep.errors import UserError
 
 _JSON = (".json", ".jsonl", ".ndjson")
@@ -37,7 +38,7 @@ def open_file(path: Path, source: Source, layouts: Sequence[Layout]) -> Records:
                 return Conll(lines)
         if source.needs_labels and all(any(column.is_label for column in layout) for layout in layouts):
             raise UserError(
-                f"{path} is plain text, with no labels. Give them in --{source.role}_targets, a line for each "
+                f"{path} is plain text, with no labels. Give them in --{source.role}_targets, one on each "
                 "line; if the file is a table, set --delimiter."
             )
         return PlainText(lines)
@@ -84,13 +85,12 @@ def _text_format(lines: Lines, suffix: str, source: Source, layouts: Sequence[La
     best = next(iter(fits(head, known_names(layouts, source))), None)
     if best is None:
         return "text"
-    if best.has_names and best.share >= 0.5 and not best.is_punctuation:
-        return "table"
-    # Without a header, only a flag or the need for a label can make a table of it. Prose has commas too.
-    if source.chosen.keys() - source.hints:
+    # Prose has commas too, and may have the word `text` between two of them.
+    signs = (best.names > 1) + (best.share >= 0.9) + (not best.is_punctuation)
+    if (best.names and best.share >= 0.5 and signs >= 2) or source.chosen.keys() - source.hints:
         return "table"
     if not any(column.is_label for column in columns):
         return "text"
     if best.is_punctuation:
-        return "table" if source.needs_labels and best.has_names else "text"
-    return "table" if source.needs_labels or best.share >= 0.8 else "text"
+        return "table" if source.needs_labels and best.names else "text"
+    return "table" if source.needs_labels or best.share >= 0.75 else "text"

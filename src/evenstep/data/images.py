@@ -34,12 +34,10 @@ def open_image_folder(folder: Path, images: list[Path], source: Source) -> Recor
     if loose and len(loose) < len(images):
         raise UserError(
             f"{folder} has class folders, and also images that are in none: "
-            f"{listing((image.name for image in loose), most=3)}. Move those into a class or out of the folder."
+            f"{listing((image.name for image in loose), most=3)}. Move those into a class, or away."
         )
     if loose and source.needs_labels:
-        raise UserError(
-            f"{folder} has no labels. Put each class in a subfolder, or name a table of paths and labels."
-        )
+        raise UserError(f"{folder} has no labels. Give each class a subfolder, or use a table.")
     records: list[dict[str, Any]] = [
         {"image": image.absolute()} | ({} if loose else {"label": image.parts[depth]}) for image in images
     ]

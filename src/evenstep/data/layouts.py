@@ -1,4 +1,4 @@
-"""The columns of the built-in tasks. Each task has several layouts, and the first that fits a file is used."""
+"""The columns of the built-in tasks. Of a task's layouts, the first that fits a file is used."""
 
 from evenstep.data.columns import Column, Layout
 

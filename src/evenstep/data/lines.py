@@ -28,7 +28,7 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _UNDECODED = re.compile("[\udc80-\udcff]")
-# Western text has accents here and there. A run of them, or one of these signs in a word, is another alphabet.
+# Western text has an accent here and there. A run of them, or a sign inside a word, is another encoding.
 _NOT_WESTERN = re.compile(
     r"[\xc0-\xff]{4}|[a-z][\x80-\x9f³¹¿±¶¼ŽŠ‚„‡ˆ‰ƒ][a-z]|[^\x00-\x7f\xa0…“”‘’«»–—•]{5}|\ufffd"
 )

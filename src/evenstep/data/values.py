@@ -7,6 +7,7 @@ import ast
 import json
 import math
 import re
+import unicodedata
 from decimal import Decimal
 from functools import lru_cache
 from pathlib import Path
@@ -126,7 +127,8 @@ def _label_from_text(value: str, decimal_comma: bool, separator: str | None) -> 
     if (items := _spelled_list(value)) is not None:
         return as_label(items, decimal_comma)
     if (separator and separator in value) or not is_number(value):
-        return as_text(value)
+        # An accent can be stored in two ways, which would be two classes that look alike.
+        return as_text(unicodedata.normalize("NFC", value))
     text = value.strip().replace("\N{MINUS SIGN}", "-")
     if _INTEGER.fullmatch(text):
         return int(text)
