@@ -1,12 +1,20 @@
 """Every flag, with its default and its help text. To add a flag, add a field."""
 
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 
-def option(default: Any, help: str, *, least: float | None = None, below: float | None = None) -> Any:
-    """A dataclass field that becomes a flag. A number must be at least `least` and less than `below`."""
-    return field(default=default, metadata={"help": help, "least": least, "below": below})
+def option(
+    default: Any,
+    help: str,
+    *,
+    least: float | None = None,
+    below: float | None = None,
+    among: tuple[str, ...] = (),
+) -> Any:
+    """A dataclass field that becomes a flag: a number from `least` up to `below`, or words from `among`."""
+    return field(default=default, metadata={"help": help, "least": least, "below": below, "among": among})
 
 
 @dataclass
@@ -29,7 +37,9 @@ class Data:
     train_data: str | None = option(
         None, "A file, folder, glob or Hub data set. Unset: the task's bundled sample."
     )
-    eval_data: str | None = option(None, "Like --train_data. Unset: a share of the training rows is held out.")
+    eval_data: str | None = option(
+        None, "Like --train_data. Unset: a share of the training rows is held out."
+    )
     train_targets: str | None = option(None, "A file whose line n is the target of line n of --train_data.")
     eval_targets: str | None = option(None, "A file whose line n is the target of line n of --eval_data.")
     eval_share: float = option(0.1, "The share held out when there is no --eval_data.", least=0, below=1)
@@ -41,15 +51,17 @@ class Data:
     )
     label_separator: str | None = option(None, "What separates several labels in one cell, such as '|'.")
     labels: list[str] | None = option(None, "The classes, in order. Unset: from the data or the model.")
-    problem_type: Literal["single_label_classification", "multi_label_classification", "regression"] | None = (
-        option(None, "Unset: lists are multi-label, fractions are regression, and the rest are classes.")
-    )
+    problem_type: (
+        Literal["single_label_classification", "multi_label_classification", "regression"] | None
+    ) = option(None, "Unset: lists are multi-label, fractions are regression, and the rest are classes.")
     max_length: int | None = option(
         None, "Most tokens in an example. Unset: the model's limit, up to 1,024.", least=2
     )
     block_size: int | None = option(None, "causal-lm: join the corpus and cut it into blocks.", least=2)
     image_size: int | None = option(None, "Side of an image in pixels. Unset: the model's own.", least=1)
-    augment: list[Literal["flip", "crop"]] | None = option(None, "Random changes to training images.")
+    augment: list[str] | None = option(
+        None, "Random changes to training images: flip, crop.", among=("flip", "crop")
+    )
     streaming: bool = option(False, "Read --train_data as it is needed, with no copy on disk.")
     shuffle_rows: int = option(10_000, "With --streaming, the rows in each shuffled block.", least=1)
 
@@ -73,7 +85,9 @@ class Reading:
 @dataclass
 class Optimizing:
     batch_size: int = option(8, "Examples in a step, over all processes together.", least=1)
-    num_train_epochs: float | None = option(None, "Passes over the data. Unset: 3, or 1 of a stream.", least=0)
+    num_train_epochs: float | None = option(
+        None, "Passes over the data. Unset: 3, or 1 of a stream.", least=0
+    )
     max_steps: int = option(-1, "Train for this many steps instead; -1 leaves it to the epochs.", least=-1)
     learning_rate: float = option(5e-5, "The peak learning rate.", least=0)
     optim: Literal["adamw", "sgd"] = option("adamw", "The optimizer.")
@@ -138,6 +152,13 @@ class Hardware:
 
 GROUPS = (Job, Data, Reading, Optimizing, Generating, Running, Hardware)
 
+EVAL_FLAGS = {
+    *("task", "model", "output_dir", "seed", "batch_size", "metrics", "mixed_precision", "tf32"),
+    *("max_micro_batch_size", "fast_paths", "dataloader_num_workers", "ddp_timeout"),
+    *(flag.name for group in (Data, Reading, Generating) for flag in fields(group)),
+} - {"augment"}
+"""The flags that eval.py takes too."""
+
 
 @dataclass
 class Config(Hardware, Running, Generating, Optimizing, Reading, Data, Job):
@@ -147,4 +168,15 @@ class Config(Hardware, Running, Generating, Optimizing, Reading, Data, Job):
     """The values of a user's task's own flags."""
 
     inherited: frozenset[str] = frozenset()
-    """The flags that eval.py took from the run folder and not from the user."""
+    """The flags that were taken from a run folder, and not given this time."""
+
+    @property
+    def keeps_best(self) -> bool:
+        return self.load_best_model_at_end or self.early_stopping_patience is not None
+
+    def flat(self, only: Collection[str] | None = None) -> dict[str, Any]:
+        """The settings by flag, as config.yaml holds them."""
+        names = [
+            flag.name for group in GROUPS for flag in fields(group) if flag.name not in ("resume", "check")
+        ]
+        return {name: getattr(self, name) for name in names if only is None or name in only} | self.options

@@ -1,4 +1,6 @@
-"""The two ways in which a run ends early without a traceback."""
+"""The ways in which a run ends early without a traceback."""
+
+import re
 
 
 class UserError(Exception):
@@ -6,8 +8,19 @@ class UserError(Exception):
 
 
 class Stopped(Exception):
-    """The run stopped itself, on a signal or a fault of the machine, and can be resumed."""
+    """The run stopped itself, on a signal or a fault that isn't in its input."""
 
     def __init__(self, message: str, status: int = 1) -> None:
         super().__init__(message)
         self.status = status
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    signs = ("out of memory", "can't allocate memory", "RESOURCE_EXHAUSTED", "_STATUS_ALLOC_FAILED")
+    by_name = type(error).__name__ in ("OutOfMemoryError", "MemoryError")
+    return by_name or (isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs))
+
+
+def printable(text: str) -> str:
+    """Messages quote users' data, whose control characters must not steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)

@@ -1,0 +1,59 @@
+"""The data in numbers, and two examples as the model will see them."""
+
+import logging
+from collections import Counter
+
+import numpy as np
+
+from evenstep.data.splits import Split
+from evenstep.data.stream import rows_digest
+from evenstep.tasks.base import Task
+
+logger = logging.getLogger(__name__)
+
+LABELS_SHOWN = 10
+CHARACTERS_SHOWN = 600
+
+
+def show_data(task: Task, train: Split, held: Split | None) -> None:
+    for name, split in (("Training", train), ("Evaluation", held)):
+        if split is None:
+            continue
+        examples = split.examples
+        shortest, median, longest = np.percentile(examples.lengths, [0, 50, 100]).astype(int)
+        logger.info(
+            f"\n{name}{' (the first block of the stream)' * bool(split.stream)}: {len(split.rows):,} rows, "
+            f"{len(examples):,} examples, {examples.targets.sum():,} targets\n"
+            f"  lengths: shortest {shortest}, median {median}, longest {longest}\n"
+            f"  rows truncated: {len(examples.truncated_rows()):,}; "
+            f"rows without a target: {len(examples.rows_without_targets(labelled_only=False)):,}"
+        )
+        if counts := Counter(label for row in split.rows for label in task.classes_of(row)):
+            common = ", ".join(f"{label} {count:,}" for label, count in counts.most_common(LABELS_SHOWN))
+            rarest = f", ... ({len(counts)} in all; the rarest has {min(counts.values()):,})"
+            logger.info(f"  labels: {common}{rarest * (len(counts) > LABELS_SHOWN)}")
+    if held:
+        shared = count_shared(train, held)
+        message = f"Rows shared by train and eval: {shared:,}"
+        logger.log(
+            logging.WARNING if shared else logging.INFO, message + ". They flatter the scores." * bool(shared)
+        )
+
+    logger.info("\nExamples, with their targets in [[ ]]:")
+    examples = train.examples.with_targets()
+    for index in sorted({0, len(examples) - 1}):
+        text = task.show(examples.data[index])
+        half = CHARACTERS_SHOWN // 2
+        text = text if len(text) <= CHARACTERS_SHOWN else f"{text[:half]} ... {text[-half:]}"
+        logger.info("  " + text.replace("\n", "\\n"))
+
+
+def count_shared(train: Split, held: Split) -> int:
+    """Evaluation rows whose input is also trained on, whatever its label."""
+
+    def inputs(split: Split) -> list[str]:
+        has_inputs = bool(set(split.rows[0]) - {"label", "_file", "_line"})
+        return [rows_digest([row | {"label": None} if has_inputs else row]) for row in split.rows]
+
+    trained = set(inputs(train))
+    return sum(row in trained for row in inputs(held))

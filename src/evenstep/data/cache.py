@@ -1,0 +1,141 @@
+"""Rows and examples on disk, in `datasets`' cache: made by one process, memory-mapped by all."""
+
+import hashlib
+import json
+import logging
+import pickle
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any, overload
+
+import datasets
+import numpy as np
+import pyarrow as pa
+from filelock import FileLock
+
+from evenstep.runs import write_json, written_aside
+
+logger = logging.getLogger("evenstep.data")
+
+CHUNK = 1000
+Entry = tuple[Any, tuple[int, ...]]
+"""A value to store, and some numbers about it that can be read without unpickling it."""
+
+
+@dataclass(frozen=True)
+class Stored(Sequence):
+    """A list of Python values that stays on disk. Pickled one by one, so no type is guessed or changed."""
+
+    values: pa.ChunkedArray
+    numbers: np.ndarray
+    order: np.ndarray
+    facts: dict[str, Any] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    @overload
+    def __getitem__(self, index: int) -> Any: ...
+    @overload
+    def __getitem__(self, index: slice | np.ndarray) -> "Stored": ...
+    def __getitem__(self, index: int | slice | np.ndarray) -> Any:
+        if isinstance(index, slice | np.ndarray):
+            return replace(self, order=self.order[index])
+        return pickle.loads(self.values[int(self.order[index])].as_py())
+
+
+def cache_folder() -> Path:
+    folder = Path(datasets.config.HF_DATASETS_CACHE) / "evenstep"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def cached(key: str | None, make: Callable[[dict[str, Any]], Iterable[Entry]]) -> Stored:
+    """Store what `make` yields, unless it is stored under this key. With no key, it is made every time.
+
+    `make` may put JSON values in the dict that it is given; they come back as `facts`. Its messages are
+    stored too, so that a warning isn't lost with the second run.
+    """
+    folder = cache_folder()
+    if key is None:
+        with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as private:
+            write(Path(private) / "data.arrow", make)
+            return read(Path(private) / "data.arrow")
+    path = folder / f"{key}.arrow"
+    # A file lock and not a barrier: it also does the right thing for machines that share no cache.
+    with FileLock(path.with_suffix(".lock")):
+        with suppress(OSError, ValueError):
+            return read(path)
+        write(path, make)
+    return read(path)
+
+
+def write(path: Path, make: Callable[[dict[str, Any]], Iterable[Entry]]) -> None:
+    schema = pa.schema({"value": pa.large_binary(), "numbers": pa.list_(pa.int32())})
+    facts: dict[str, Any] = {}
+    with (
+        held_back() as messages,
+        written_aside(path) as partial,
+        pa.OSFile(str(partial), "wb") as file,
+        pa.ipc.new_stream(file, schema) as writer,
+    ):
+        for chunk in chunks(make(facts), CHUNK):
+            columns = [[pickle.dumps(value) for value, _ in chunk], [numbers for _, numbers in chunk]]
+            writer.write_batch(pa.record_batch(columns, schema=schema))
+    write_json(path.with_suffix(".json"), {"facts": facts, "messages": messages})
+
+
+def read(path: Path) -> Stored:
+    notes = json.loads(path.with_suffix(".json").read_text(encoding="utf-8"))
+    table = datasets.table.MemoryMappedTable.from_file(str(path)).table
+    numbers = [chunk.flatten().to_numpy().reshape(len(chunk), -1) for chunk in table["numbers"].chunks]
+    for level, message in notes["messages"]:
+        logger.log(level, message)
+    joined = np.concatenate(numbers) if numbers else np.empty((0, 0), np.int32)
+    return Stored(table["value"], joined, np.arange(len(table)), notes["facts"])
+
+
+@contextmanager
+def held_back() -> Iterator[list[tuple[int, str]]]:
+    """Collect the data package's messages instead of showing them."""
+    messages: list[tuple[int, str]] = []
+
+    class Collector(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            messages.append((record.levelno, record.getMessage()))
+
+    before = logger.handlers, logger.propagate, logger.level
+    logger.handlers, logger.propagate = [Collector()], False
+    logger.setLevel(logging.INFO)
+    try:
+        yield messages
+    finally:
+        logger.handlers, logger.propagate = before[:2]
+        logger.setLevel(before[2])
+
+
+def chunks(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
+    iterator = iter(items)
+    while chunk := list(islice(iterator, size)):
+        yield chunk
+
+
+def digest(*values: Any) -> str:
+    """Depends on the values alone, and not on the machine or on Python's version."""
+    return hashlib.sha256(json.dumps(values, sort_keys=True, default=_content).encode()).hexdigest()[:32]
+
+
+def _content(value: Any) -> Any:
+    if isinstance(value, Path):
+        return _content(value.read_bytes()) if value.is_file() else value.name
+    if isinstance(value, bytes):
+        return hashlib.sha256(value).hexdigest()
+    if hasattr(value, "tobytes"):  # arrays and images
+        return _content(value.tobytes())
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return sorted(value) if isinstance(value, set | frozenset) else getattr(value, "__dict__", repr(value))

@@ -1,0 +1,85 @@
+"""Encoded examples: what the planner and the loops know of the data."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from evenstep.data.cache import CHUNK, Entry, Stored, chunks
+from evenstep.data.source import Row
+
+
+@dataclass
+class Example:
+    data: dict[str, Any]
+    """What `collate` receives."""
+
+    length: int = 1
+    """Its tokens, or whatever else its cost grows with."""
+
+    targets: int = 1
+    """How many terms its loss is the sum of."""
+
+    truncated: bool = False
+
+
+def place_of(row: Row) -> str:
+    return f"{row['_file']}, line {row['_line']}" if "_line" in row else "a row that the task made"
+
+
+Encoder = Callable[[list[Row]], list[Example | list[Example]]]
+
+
+def encode_rows(rows: Iterable[Row], encode_many: Encoder) -> Iterator[Entry]:
+    first = 0
+    for chunk in chunks(rows, CHUNK):
+        for offset, (row, encoded) in enumerate(zip(chunk, encode_many(chunk), strict=True)):
+            for example in encoded if isinstance(encoded, list) else [encoded]:
+                facts = (first + offset, example.length, example.targets, example.truncated, "label" in row)
+                yield example.data, tuple(int(fact) for fact in facts)
+        first += len(chunk)
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Examples by column. Only `data` is large, and it may stay on disk."""
+
+    data: Sequence[dict[str, Any]]
+    numbers: np.ndarray
+
+    @staticmethod
+    def of(entries: Iterable[Entry]) -> "Examples":
+        entries = list(entries)
+        numbers = np.array([numbers for _, numbers in entries], dtype=np.int32).reshape(-1, 5)
+        return Examples([data for data, _ in entries], numbers)
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def take(self, indices: np.ndarray) -> "Examples":
+        data = self.data[indices] if isinstance(self.data, Stored) else [self.data[i] for i in indices]
+        return Examples(data, self.numbers[indices])
+
+    @property
+    def rows(self) -> np.ndarray:
+        """The row that each example came from."""
+        return self.numbers[:, 0]
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.numbers[:, 1]
+
+    @property
+    def targets(self) -> np.ndarray:
+        return self.numbers[:, 2]
+
+    def with_targets(self) -> "Examples":
+        return self.take(np.flatnonzero(self.targets))
+
+    def truncated_rows(self) -> np.ndarray:
+        return np.unique(self.rows[self.numbers[:, 3] > 0])
+
+    def rows_without_targets(self, *, labelled_only: bool) -> np.ndarray:
+        candidates = self.rows[self.numbers[:, 4] > 0] if labelled_only else self.rows
+        return np.setdiff1d(candidates, self.rows[self.targets > 0])

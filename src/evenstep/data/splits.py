@@ -1,0 +1,203 @@
+"""From the data flags to a training and an evaluation split, encoded and cached."""
+
+import inspect
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, fields, replace
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from evenstep.config import Config, Data, Generating, Reading
+from evenstep.data.batches import GlobalBatch, global_batches, shuffled, up_to
+from evenstep.data.cache import CHUNK, Entry, Stored, cached, chunks, digest
+from evenstep.data.drawn import DRAWN_SAMPLE, drawn_shapes
+from evenstep.data.examples import Examples, encode_rows, place_of
+from evenstep.data.reading import signature
+from evenstep.data.source import Row, Source
+from evenstep.data.stream import Stream, rows_digest
+from evenstep.errors import UserError
+from evenstep.tasks.base import Task
+
+logger = logging.getLogger(__name__)
+
+Role = Literal["train", "eval"]
+COLUMN_FLAGS = ("text_column", "text_pair_column", "image_column", "label_column")
+
+
+@dataclass(frozen=True)
+class Rows:
+    rows: Sequence[Row]
+    digest: str
+    """Of their content, to tell whether the data has changed."""
+
+    has_gaps: bool = False
+    """Whether rows of the file are missing, so that an index no longer tells the line."""
+
+    def take(self, indices: np.ndarray) -> "Rows":
+        rows = self.rows[indices] if isinstance(self.rows, Stored) else [self.rows[i] for i in indices]
+        return Rows(rows, digest(self.digest, indices.astype("<i8")), has_gaps=True)
+
+
+@dataclass(frozen=True)
+class Split(Rows):
+    examples: Examples = Examples.of([])
+    stream: Stream | None = None
+    """With --streaming, the rows and the examples are those of the first block only."""
+
+    def total_steps(self, config: Config) -> int | None:
+        """None for a stream that runs until it ends."""
+        if config.max_steps > 0:
+            return config.max_steps
+        per_epoch = math.ceil(len(self.examples.with_targets()) / config.batch_size)
+        return None if self.stream else math.ceil(round(per_epoch * (config.num_train_epochs or 0), 6))
+
+    def batches(self, config: Config, done: int, position: dict[str, Any] | None) -> Iterator[GlobalBatch]:
+        """The global batches that are left after `done` steps."""
+        total = self.total_steps(config)
+        rest = (
+            self.stream.global_batches(position)
+            if self.stream
+            else global_batches(self.examples.with_targets(), config, done)
+        )
+        return up_to(total and total - done, rest)
+
+
+def make_source(task: Task, role: Role, *, needs_labels: bool = True) -> Source:
+    config = task.config
+    path = config.train_data or task.sample if role == "train" else config.eval_data
+    if path is None:
+        raise UserError(f"This task has no sample of its own: give --{role}_data.")
+    if path == DRAWN_SAMPLE:
+        path = str(drawn_shapes())
+    chosen = {flag: getattr(config, flag) for flag in COLUMN_FLAGS if getattr(config, flag) is not None}
+    # Column flags are meant for the training file; the evaluation file may name its columns otherwise.
+    meant_elsewhere = set(chosen) if needs_labels else config.inherited
+    return Source(
+        path,
+        role,
+        targets=getattr(config, f"{role}_targets"),
+        chosen=chosen,
+        hints=frozenset(meant_elsewhere if role == "eval" else ()),
+        needs_labels=needs_labels,
+        reading=Reading(**{flag.name: getattr(config, flag.name) for flag in fields(Reading)}),
+        label_separator=config.label_separator,
+        streaming=config.streaming and role == "train",
+    )
+
+
+def read(task: Task, source: Source) -> Rows:
+    if source.streaming:
+        block = Stream(task, source).first_block()
+        size = Path(source.path).stat().st_size if Path(source.path).is_file() else None
+        rows = Rows(block, digest(rows_digest(block), size))
+    else:
+        rows = read_through_cache(task, source)
+    if not rows.rows:
+        raise UserError(f"{source.path} has no rows to use. Check --{source.role}_data.")
+    return rows
+
+
+def read_through_cache(task: Task, source: Source) -> Rows:
+    def make(facts: dict[str, Any]) -> Iterator[Entry]:
+        reader, facts["digest"] = task.read(source), ""
+        for chunk in chunks(task.regroup(reader), CHUNK):
+            facts["digest"] = digest(facts["digest"], rows_digest(chunk))
+            yield from ((row, ()) for row in chunk)
+        facts["skipped"] = getattr(reader, "skipped", 0)
+
+    # There is no telling what a task's own reader reads, so its rows are never reused.
+    content = signature(source) if type(task).read is Task.read else None
+    regrouping = None if type(task).regroup is Task.regroup else task.cache_key()
+    stored = cached(content and digest("rows", content, asdict(source), task_key(task), regrouping), make)
+    return Rows(stored, stored.facts["digest"], has_gaps=stored.facts["skipped"] > 0)
+
+
+def hold_out(rows: Rows, config: Config) -> tuple[np.ndarray, np.ndarray]:
+    """The indices to train on and those to evaluate on, each in file order."""
+    total = len(rows.rows)
+    count = min(max(1, round(total * config.eval_share)), total - 1) if config.eval_share else 0
+    order = shuffled(total, config.seed)
+    if count:
+        whose = "the stream's first " if config.streaming else ""
+        logger.info(
+            f"No --eval_data: holding out {count:,} of {whose}{total:,} rows for evaluation "
+            f"(--eval_share {config.eval_share}, seed {config.seed})."
+        )
+    else:
+        logger.warning("No --eval_data and no row to hold out: this run won't be evaluated.")
+    return np.sort(order[count:]), np.sort(order[:count])
+
+
+def training_splits(task: Task, rows: Rows) -> tuple[Split, Split | None]:
+    """`rows` are all those of --train_data."""
+    held: np.ndarray = np.array([], dtype=int)
+    if task.config.eval_data:
+        eval_rows = read(task, make_source(task, "eval"))
+    else:
+        kept, held = hold_out(rows, task.config)
+        rows, eval_rows = rows.take(kept), rows.take(held)
+    train = encode(task, rows, "train")
+    if task.config.streaming:
+        train = replace(train, stream=Stream(task, make_source(task, "train"), frozenset(held.tolist())))
+    return train, encode(task, eval_rows, "eval") if eval_rows.rows else None
+
+
+def evaluation_split(task: Task) -> Split:
+    """For eval.py: --eval_data or, for a run that held rows out, those same rows."""
+    config = task.config
+    if config.eval_data:
+        return encode(task, read(task, make_source(task, "eval", needs_labels=False)), "eval")
+    if config.train_data or "train_data" in config.inherited:
+        rows = read(task, make_source(task, "train"))
+        if len(held := hold_out(rows, config)[1]):
+            return encode(task, rows.take(held), "eval")
+    raise UserError("There is nothing to evaluate on: give --eval_data.")
+
+
+def encode(task: Task, rows: Rows, role: Role) -> Split:
+    if isinstance(rows.rows, Stored):
+        key = digest(
+            "examples", rows.digest, rows.rows[0].get("_file"), task_key(task), task.cache_key(), task.state
+        )
+        stored = cached(key, lambda facts: encode_rows(rows.rows, task.encode_many))
+        examples = Examples(stored, stored.numbers) if len(stored) else Examples.of([])
+    else:
+        examples = Examples.of(encode_rows(rows.rows, task.encode_many))
+
+    what = f"{len(rows.rows):,} {'training' if role == 'train' else 'evaluation'} rows"
+    limit = f"--max_length ({task.max_length})"
+    if truncated := len(examples.truncated_rows()):
+        logger.warning(f"{truncated:,} of {what} are longer than {limit}, and were truncated.")
+    empty = examples.rows_without_targets(labelled_only=role == "eval")
+    if not len(examples) or (len(empty) and not examples.targets.any()):
+        raise UserError(f"No target is left in any of the {what}: raise {limit}, or check the data.")
+    if len(empty):
+        logger.warning(
+            f"{len(empty):,} of {what} have no target left within {limit}, and add nothing to the loss. "
+            f"The first is {place_of(rows.rows[int(empty[0])])}."
+        )
+    return Split(rows.rows, rows.digest, rows.has_gaps, examples)
+
+
+def task_key(task: Task) -> str:
+    """Everything but the rows that decides what is read and encoded."""
+    config = task.config
+    names = [flag.name for group in (Data, Generating) for flag in fields(group)]
+    flags = {name: getattr(config, name) for name in names if not name.endswith(("_data", "_targets"))}
+    folders = (Path(__file__).parent, *{Path(inspect.getfile(kind)).parent for kind in task_classes(task)})
+    own = config.flat() | {"output_dir": None} if ":" in config.task else None  # it may read any flag
+    return digest(type(task).__name__, flags, own, sorted(map(code_digest, folders)))
+
+
+def task_classes(task: Task) -> list[type]:
+    return [kind for kind in type(task).__mro__ if issubclass(kind, Task)]
+
+
+@cache
+def code_digest(folder: Path) -> str:
+    """People edit this code and their tasks, and must not be served examples that the old code made."""
+    return digest(sorted(folder.glob("*.py")))

@@ -1,0 +1,80 @@
+"""--streaming: every process reads the same stream, and shuffles it in the same fixed blocks."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count, islice
+from typing import Any
+
+import numpy as np
+
+from evenstep.data.batches import GlobalBatch, shuffled
+from evenstep.data.cache import Entry, digest, held_back
+from evenstep.data.examples import Examples, encode_rows
+from evenstep.data.reading import Reader, read_rows
+from evenstep.data.source import Row, Source
+from evenstep.errors import UserError
+from evenstep.tasks.base import Task
+
+
+def rows_digest(rows: list[Row]) -> str:
+    """Of the rows' values, wherever their file lies."""
+    return digest(
+        [{key: value for key, value in row.items() if key not in ("_file", "_line")} for row in rows]
+    )
+
+
+@dataclass
+class Stream:
+    task: Task
+    source: Source
+    held_out: frozenset[int] = frozenset()
+    """Rows of the first block that are kept for evaluation."""
+
+    def blocks(self, first: int = 0, place: Any = None) -> Iterator[tuple[int, Any, list[Row]]]:
+        """Each block's number, the place where it starts in the file, and its rows."""
+        size = self.task.config.shuffle_rows
+        rows: Iterator[Row]
+        if place is not None:
+            rows = read_rows(self.source, self.task.layouts, place)
+        else:
+            rows = iter(self.task.read(self.source))
+            if first:  # a task's own reader can't seek
+                rows = islice(rows, first * size, None)
+        for number in count(first):
+            place = rows.position() if isinstance(rows, Reader) and number else None
+            block = list(islice(rows, size))
+            if not block:
+                return
+            yield number, place, list(self.task.regroup(block))
+
+    def first_block(self) -> list[Row]:
+        with held_back():  # training reads it again, and its messages are shown then
+            return next(self.blocks(), (0, None, []))[2]
+
+    def global_batches(self, position: dict[str, Any] | None) -> Iterator[GlobalBatch]:
+        """From `position` to the end of the last pass. A batch may span blocks, but not epochs."""
+        config = self.task.config
+        for epoch in range(position["epoch"] if position else 0, int(config.num_train_epochs or 1)):
+            examples = self._examples(epoch, position)
+            while batch := list(islice(examples, config.batch_size)):
+                entries, ids, positions = zip(*batch)
+                yield GlobalBatch(Examples.of(entries), np.array(ids), epoch, positions[-1])
+            position = None
+
+    def _examples(self, epoch: int, start: dict[str, Any] | None) -> Iterator[tuple[Entry, int, dict]]:
+        """One pass: each example, its id, and the position just after it."""
+        for number, place, rows in self.blocks(start["block"], start["place"]) if start else self.blocks():
+            here = {"epoch": epoch, "block": number, "place": place, "digest": rows_digest(rows)}
+            if start and start["digest"] != here["digest"]:
+                raise UserError(
+                    f"{self.source.path} has changed since the checkpoint, in block {number} of the stream. "
+                    "Restore it, or start a new run with another --output_dir."
+                )
+            kept = [row for index, row in enumerate(rows) if number or index not in self.held_out]
+            examples = Examples.of(encode_rows(kept, self.task.encode_many)).with_targets()
+            order = shuffled(len(examples), self.task.config.seed, epoch, number)
+            for offset in range(start["offset"] if start else 0, len(order)):
+                index = int(order[offset])
+                entry = (examples.data[index], tuple(examples.numbers[index]))
+                yield entry, (number << 32) + index, here | {"offset": offset + 1}
+            start = None

@@ -1,0 +1,1 @@
+"""The only place with collectives or branches by backend."""

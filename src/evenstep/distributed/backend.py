@@ -1,0 +1,124 @@
+"""What the loops need to know of the hardware. This class is one device or DDP; FSDP and XLA extend it."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.utils.checkpoint
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+from evenstep.config import Config
+
+Rebuild = Callable[[], nn.Module]
+"""Makes a module like the one in training, anew and on the CPU."""
+
+
+class Backend:
+    name = "DDP"
+    lockstep = False
+    """Whether all processes must run the same number of micro-batches. Then none can redo its own."""
+
+    fixed_shapes = False
+    defers_sync = True
+    """Whether gradients stay local until a step's last micro-batch."""
+
+    sharded = False
+
+    def __init__(self, accelerator: Accelerator, config: Config) -> None:
+        self.accelerator = accelerator
+        self.config = config
+
+    @property
+    def precision(self) -> str:
+        return self.accelerator.mixed_precision
+
+    @property
+    def fuses_optimizer(self) -> bool:
+        return self.accelerator.device.type in ("cpu", "cuda", "xpu", "mps")
+
+    def describe(self) -> str:
+        device, count = self.accelerator.device, self.accelerator.num_processes
+        kind = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
+        if device.type == "cpu":
+            kind += f" ({torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)})"
+        precision = "float32" if self.precision == "no" else f"{self.precision} over float32 weights"
+        return f"{count} x {kind}{f' with {self.name}' * (count > 1)}, {precision}"
+
+    def place(self, module: nn.Module) -> None:
+        """Ready the module for an optimizer and for `accelerator.prepare`."""
+        module.to(self.accelerator.device)
+
+    def prepared(self, model: nn.Module) -> None:
+        """Called with what `accelerator.prepare` returned."""
+
+    def prepare_to_evaluate(self, module: nn.Module) -> None:
+        """For eval.py, which needs mixed precision but no DDP wrapper."""
+        self.accelerator.prepare_model(module, evaluation_mode=True)
+
+    def seed(self, seed: int) -> None:
+        torch.manual_seed(seed)
+
+    def autocast(self) -> AbstractContextManager:
+        return nullcontext()  # `accelerator.prepare` has seen to it
+
+    def launch(self) -> None:
+        """Start what has been computed lazily so far. It doesn't wait for the result."""
+
+    def recompute_activations(self, module: nn.Module) -> None:
+        """Gradient checkpointing, layer by layer, for any model."""
+
+        def forward(plain: Callable, *args: Any, **kwargs: Any) -> Any:
+            run = partial(plain, **kwargs)
+            return self.checkpointed(run, *args) if torch.is_grad_enabled() else run(*args)
+
+        for layer in layers_of(module):
+            layer.forward = partial(forward, layer.forward)
+
+    def checkpointed(self, run: Callable, *args: Any) -> Any:
+        return torch.utils.checkpoint.checkpoint(run, *args, use_reentrant=False)
+
+    @contextmanager
+    def evaluating(self, module: nn.Module, rebuild: Rebuild, generates: bool) -> Iterator[nn.Module]:
+        """The module to evaluate with. It isn't the DDP wrapper, which hangs if a process has no batch."""
+        self.share_buffers(module)
+        yield module
+
+    def share_buffers(self, module: nn.Module) -> None:
+        """BatchNorm's statistics differ by process. The main one's are saved, so they are the ones scored."""
+        if self.accelerator.num_processes > 1:
+            for buffer in saved_buffers(module).values():
+                dist.broadcast(buffer, src=0)
+
+    def whole(self, module: nn.Module, rebuild: Rebuild) -> nn.Module:
+        """A module whose weights can be saved, at least on the main process. All must call it."""
+        return module
+
+    def to_save(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+
+def layers_of(module: nn.Module) -> list[nn.Module]:
+    """The repeated blocks of a model: the members of its outermost ModuleLists, else of its Sequentials."""
+
+    def members(parent: nn.Module, container: type) -> list[nn.Module]:
+        found: list[nn.Module] = []
+        for child in parent.children():
+            is_layer = isinstance(parent, container) and not isinstance(child, nn.ModuleList | nn.ModuleDict)
+            found += [child] if is_layer else members(child, container)
+        return [layer for layer in found if any(True for _ in layer.parameters())]
+
+    return members(module, nn.ModuleList) or members(module, nn.Sequential)
+
+
+def saved_buffers(module: nn.Module) -> dict[str, Tensor]:
+    names = module.state_dict().keys()
+    return {name: buffer for name, buffer in module.named_buffers() if name in names}
+
+
+def machine_processes(accelerator: Accelerator) -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", accelerator.num_processes))

@@ -1,0 +1,178 @@
+"""One process among several: its launcher, its signals and how it ends. Imports nothing heavy."""
+
+import errno
+import os
+import re
+import shlex
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn, TextIO
+
+import psutil
+
+from evenstep.errors import Stopped, UserError, is_out_of_memory, printable
+
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+PATIENCE = 15  # seconds that a process leaves the first one of its machine to report an error
+
+OUT_OF_MEMORY = (
+    "Out of memory, where the step can't be cut finer and redone. Lower --max_micro_batch_size or "
+    "--max_length, or add --gradient_checkpointing; if the weights and their optimizer don't fit, use "
+    "--lora or accelerate_configs/fsdp.yaml."
+)
+
+
+def local_rank() -> int:
+    return max(0, int(os.environ.get("LOCAL_RANK") or os.environ.get("PJRT_LOCAL_PROCESS_RANK") or 0))
+
+
+def is_first() -> bool:
+    """Whether this is the main process, before there is an Accelerator to ask."""
+    return local_rank() == 0 and int(os.environ.get("RANK", 0)) == 0
+
+
+def has_peers() -> bool:
+    return any(int(os.environ.get(name, 1)) > 1 for name in ("WORLD_SIZE", "PJRT_LOCAL_PROCESS_COUNT"))
+
+
+def error_stream() -> TextIO:
+    """When its one process fails, `accelerate launch` prints that process's stderr a second time."""
+    return sys.stdout if was_launched() and not has_peers() else sys.stderr
+
+
+def set_by_launcher(variable: str) -> bool:
+    """Whether a launcher put this in the environment, and not the user who started the launcher."""
+    try:
+        return (
+            was_launched()
+            and variable in os.environ
+            and variable not in psutil.Process(os.getppid()).environ()
+        )
+    except psutil.Error:
+        return False
+
+
+def was_launched() -> bool:
+    marks = ("TORCHELASTIC_RUN_ID", "ACCELERATE_MIXED_PRECISION", "FORK_LAUNCHED")
+    return any(mark in os.environ for mark in marks)
+
+
+def same_launch(script: str, *flags: str) -> str:
+    """The command that runs train or eval with these flags, started the way that this process was."""
+    words = ["accelerate", "launch"] if was_launched() else ["python"]
+    with suppress(psutil.Error, StopIteration):
+        launcher = psutil.Process(os.getppid()).cmdline() if was_launched() else []
+        start = next(i for i, word in enumerate(launcher) if word == "launch") + 1
+        end = next(
+            i for i, word in enumerate(launcher) if i >= start and re.search(r"\.py$|^evenstep\.", word)
+        )
+        words += [word for word in launcher[start:end] if word not in ("-m", "--module")]
+    in_checkout = Path(f"{script}.py").exists() and Path("src/evenstep").is_dir()
+    return shlex.join([*words, *([f"{script}.py"] if in_checkout else ["-m", f"evenstep.{script}"]), *flags])
+
+
+def end_with_launcher() -> None:
+    """Workers of a killed launcher would go on training, and writing to a folder that may be resumed."""
+    launcher = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == launcher:
+            time.sleep(0.2)
+        os._exit(1)
+
+    if was_launched():
+        threading.Thread(target=watch, daemon=True).start()
+
+
+def obey_only_parent(worker: int) -> None:
+    """For a loader worker. Launchers signal every descendant, and a dead worker would fail the last save."""
+
+    def wait() -> None:
+        while signal.sigwaitinfo(STOP_SIGNALS).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    if hasattr(signal, "sigwaitinfo"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        threading.Thread(target=wait, daemon=True).start()
+
+
+@dataclass
+class StopRequest:
+    signal: int = 0
+    when: float = 0.0
+
+
+@contextmanager
+def catching_signals() -> Iterator[StopRequest]:
+    """Only note a signal: the processes agree on it at the end of a step. A later Ctrl-C ends at once."""
+    request = StopRequest()
+
+    def note(number: int, frame: object) -> None:
+        if not request.signal:
+            request.signal, request.when = number, time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - request.when > 5:
+            raise KeyboardInterrupt
+
+    can_catch = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, note) for number in STOP_SIGNALS if can_catch}
+    yield request
+    # After an error they stay caught, or the launcher's SIGTERM could end the process that reports it.
+    for number, handler in before.items():
+        signal.signal(number, handler)
+
+
+@contextmanager
+def clean_exit() -> Iterator[None]:
+    """Turn an error into one message and an exit status, and never leave the other processes waiting."""
+    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+
+    def restore_signals() -> None:
+        for number, handler in handlers.items():
+            with suppress(ValueError, TypeError):
+                signal.signal(number, handler)
+
+    def report(message: str, status: int) -> NoReturn:
+        if local_rank() > 0:
+            # Most errors are raised by all processes. The launcher ends this one once the first has spoken.
+            restore_signals()
+            time.sleep(PATIENCE)
+        print(printable(message), file=error_stream(), flush=True)
+        leave(status)
+
+    end_with_launcher()
+    try:
+        yield
+    except UserError as error:
+        report(f"Error: {error}", 2)
+    except Stopped as stop:
+        report(str(stop), stop.status)
+    except KeyboardInterrupt:
+        report("Interrupted. The last checkpoint, if there is one, stands.", 128 + signal.SIGINT)
+    except Exception as error:
+        if is_out_of_memory(error):
+            report(f"Error: {OUT_OF_MEMORY}\n{error}", 1)
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            report(f"Error: {error}. Free some space, then run again with --resume.", 1)
+        if not has_peers():
+            raise
+        traceback.print_exc()
+        leave(1)
+    finally:
+        restore_signals()
+
+
+def leave(status: int) -> NoReturn:
+    if not has_peers():
+        sys.exit(status)
+    # An orderly exit can wait for ever on a collective that the others will never join.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)

@@ -1,0 +1,58 @@
+"""A flat dict of tensors on disk, sharded or not, through torch.distributed.checkpoint."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.tensor import DTensor
+
+from evenstep.distributed.backend import Backend
+
+
+def save_tensors(tensors: dict[str, Tensor], folder: Path, backend: Backend) -> None:
+    """Shards are written by all processes. Replicas are alike, so the main process writes them alone."""
+    if backend.sharded or backend.accelerator.is_main_process:
+        with plain_errors():
+            state = {name: backend.to_save(tensor.detach()) for name, tensor in tensors.items()}
+            # Without this, a buffer that every process has would be taken from any one of them.
+            planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
+            dcp.save(state, checkpoint_id=folder, planner=planner, no_dist=not backend.sharded)
+
+
+def stored_shapes(folder: Path) -> dict[str, torch.Size]:
+    entries = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+    return {name: entry.size for name, entry in entries.items()}  # type: ignore[union-attr]
+
+
+def load_tensors(tensors: dict[str, Tensor], folder: Path, backend: Backend) -> None:
+    """Fill the tensors in place, each process reading the parts that it holds."""
+    targets = {name: backend.to_save(tensor.detach()) for name, tensor in tensors.items()}
+    with plain_errors(), torch.no_grad():
+        dcp.load(targets, checkpoint_id=folder, no_dist=not backend.sharded)
+        for name, tensor in tensors.items():
+            if tensor.device != targets[name].device:
+                tensor.copy_(targets[name])
+    backend.launch()
+
+
+def all_finite(tensors: dict[str, Tensor], backend: Backend) -> bool:
+    """Of the parts that this process holds."""
+    local = (tensor.to_local() if isinstance(tensor, DTensor) else tensor for tensor in tensors.values())
+    return all(bool(backend.to_save(tensor.detach()).isfinite().all()) for tensor in local)
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """CheckpointException isn't an Exception, and wraps the error that a user needs to see."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message="torch.distributed is")
+            yield
+    except CheckpointException as wrapped:
+        error, _ = next(iter(wrapped.failures.values()))
+        raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None

@@ -1,0 +1,1 @@
+"""Ways to do the same computation sooner. Each is tested against the plain one."""

@@ -1,0 +1,130 @@
+"""No padding: several examples share a row, kept apart by position ids and a block-diagonal mask.
+
+Only the stack of layers sees the packed rows. Its output is put back in the padded layout, so that
+heads, poolers and losses need not know.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+ATTENTION_PARITY = 3000  # the row width at which attention costs about as much as the rest of a layer
+WINDOW_SETTINGS = ("sliding_window", "local_attention", "attention_chunk_size", "attention_window")
+
+
+def fill_rows(lengths: list[int]) -> list[list[int]]:
+    """Examples by row: few enough rows to fill them evenly, and enough to keep attention cheap."""
+    order = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
+
+    def attempt(count: int) -> tuple[float, list[list[int]]]:
+        rows: list[list[int]] = [[] for _ in range(count)]
+        used = [0] * count
+        for example in order:
+            emptiest = used.index(min(used))
+            rows[emptiest].append(example)
+            used[emptiest] += lengths[example]
+        return count * max(used) * (1 + max(used) / ATTENTION_PARITY), rows
+
+    most = min(len(lengths), -(-sum(lengths) // max(*lengths, 32)))
+    counts = {max(1, round(most * share)) for share in (1, 0.9, 0.75, 0.6, 0.5, 0.35, 0.25)}
+    return min(attempt(count) for count in counts)[1]
+
+
+def layout(lengths: list[int], padded_length: int) -> dict[str, Tensor]:
+    """Indices between the padded and the packed layout. Made on the host, so no device is waited for."""
+    rows = fill_rows(lengths)
+    width = max(sum(lengths[example] for example in row) for row in rows)
+    take = np.zeros((len(rows), width), dtype=np.int64)
+    owner = np.full((len(rows), width), -1)
+    put = np.zeros((len(lengths), padded_length), dtype=np.int64)
+    for number, row in enumerate(rows):
+        start = 0
+        for example in row:
+            span = np.arange(lengths[example])
+            take[number, start + span] = example * padded_length + span
+            owner[number, start + span] = example
+            put[example, span] = number * width + start + span
+            start += len(span)
+    return {"take": torch.from_numpy(take), "owner": torch.from_numpy(owner), "put": torch.from_numpy(put)}
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How one kind of model takes packed rows."""
+
+    causal: bool
+    first_position: int
+
+    def run(
+        self, model: nn.Module, inputs: dict[str, Tensor], layout: dict[str, Tensor], **kwargs: Any
+    ) -> Any:
+        """As `model(**inputs, **kwargs)`, except at padded positions."""
+        take, owner, put = layout["take"], layout["owner"], layout["put"]
+        packed = {name: value.flatten()[take] for name, value in inputs.items() if name != "attention_mask"}
+        visible = owner[:, None, :, None] == owner[:, None, None, :]
+        visible = visible.tril() if self.causal else visible
+
+        def unpack(module: nn.Module, args: Any, output: Any) -> Any:
+            hidden = output.last_hidden_state.flatten(0, 1)
+            output.last_hidden_state = hidden.index_select(0, put.flatten()).unflatten(0, put.shape)
+            return output
+
+        positions = take % put.shape[1] + self.first_position
+        with stack_of(model).register_forward_hook(unpack):
+            return model(**packed, attention_mask=visible, position_ids=positions, **kwargs)
+
+
+def stack_of(model: nn.Module) -> nn.Module:
+    """The module that holds the list of layers."""
+    return next(
+        part for part in model.modules() if any(isinstance(c, nn.ModuleList) for c in part.children())
+    )
+
+
+def probe_inputs(model: Any) -> tuple[dict[str, Tensor], list[int]]:
+    """A few short examples of uneven length, in ordinary tokens."""
+    lengths, size = [9, 5, 3, 2], model.get_input_embeddings().num_embeddings
+    ids = torch.randint(size // 4, size // 2, (4, 9), generator=torch.Generator().manual_seed(0))
+    mask = torch.arange(9) < torch.tensor(lengths)[:, None]
+    return {"input_ids": ids, "attention_mask": mask.long()}, lengths
+
+
+def alike(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and bool((first - second).abs().max() <= 2e-5 * second.abs().max())
+
+
+@torch.no_grad()
+def probe_packing(model: Any, max_length: int, *, causal: bool) -> Packing | None:
+    """The way of packing that gives this model's own outputs, if there is one. `model` is in eval mode."""
+    # A window longer than the probe would go unnoticed, and our mask would replace it.
+    windows = [getattr(model.config, name, None) for name in WINDOW_SETTINGS]
+    if any(window and not (isinstance(window, int) and window > 2 * max_length) for window in windows):
+        return None
+    if model.config._attn_implementation != "sdpa":  # the others read a mask of booleans differently
+        return None
+    inputs, lengths = probe_inputs(model)
+    real = inputs["attention_mask"].bool()
+    for first_position in (
+        0,
+        (getattr(model.config, "pad_token_id", None) or 0) + 1,
+    ):  # RoBERTa's start later
+        packing = Packing(causal, first_position)
+        try:
+            own, packed = (
+                model.base_model(**inputs),
+                packing.run(model.base_model, inputs, layout(lengths, 9)),
+            )
+            if not alike(packed.last_hidden_state[real], own.last_hidden_state[real]):
+                continue
+            if causal:
+                return packing
+            # A head that looks at the mask or at the token ids would see the packed ones.
+            own, packed = model(**inputs).logits, packing.run(model, inputs, layout(lengths, 9)).logits
+            if alike(packed[real], own[real]) if own.ndim == 3 else alike(packed, own):
+                return packing
+        except Exception:  # whatever a model raises, it means that it can't take packed rows
+            continue
+    return None

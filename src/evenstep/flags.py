@@ -1,0 +1,243 @@
+"""The command line and YAML files -> a Config. Imports nothing heavy, so that --help is quick."""
+
+import argparse
+import difflib
+import math
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import MISSING, Field, fields
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, NoReturn, Union, get_args, get_origin, get_type_hints
+
+import jsonargparse
+
+from evenstep.config import EVAL_FLAGS, GROUPS, Config, Hardware, Reading
+from evenstep.errors import UserError
+from evenstep.runs import read_model_notes, read_run_config, read_yaml
+from evenstep.tasks import task_options
+
+Script = Literal["train", "eval"]
+
+GLOBAL_BATCH = (
+    "Set --batch_size to the examples in a step over all devices (per device x devices x accumulation). "
+    "A step is cut up automatically; --max_micro_batch_size caps one forward pass."
+)
+TRAINER_FLAGS = {
+    "per_device_train_batch_size": GLOBAL_BATCH,
+    "gradient_accumulation_steps": GLOBAL_BATCH,
+    "per_device_eval_batch_size": "Evaluation sizes its own batches; --max_micro_batch_size caps them.",
+    "model_name_or_path": "Use --model.",
+    "resume_from_checkpoint": "Use --resume, with the run's --output_dir.",
+    "warmup_ratio": "Use --warmup_steps, which takes a share below 1.",
+    "bf16": "Use --mixed_precision bf16.",
+    "fp16": "Use --mixed_precision fp16.",
+    "deepspeed": "DeepSpeed isn't supported. Use accelerate_configs/fsdp.yaml to shard a model.",
+}
+
+
+def read_config(script: Script, argv: Sequence[str] | None = None) -> Config:
+    """Flags win over --config, which wins over what a run folder remembers, which wins over the defaults."""
+    argv = list(sys.argv[1:] if argv is None else argv)
+    early = peek(argv)
+    from_file = read_yaml(Path(early.pop("config"))) if "config" in early else {}
+    remembered = recall(script, from_file | early)
+    options = task_options((remembered | from_file | early).get("task") or Config.task)
+
+    parser, known = make_parser(script, options)
+    if script == "eval":  # a recipe or a run's config also holds training flags
+        unused = {flag.name for group in GROUPS for flag in fields(group)} - EVAL_FLAGS
+        from_file = {name: value for name, value in from_file.items() if name not in unused}
+    refuse_unknown([*from_file, *(word[2:].split("=")[0] for word in argv if word.startswith("--"))], known)
+    given = parse_yaml_values(parser, from_file) | parser.parse_args(argv, defaults=False).as_dict()
+    given.pop("config", None)
+    given = {name: checked(known[name], value) for name, value in given.items()}
+
+    kept = {name: value for name, value in remembered.items() if name in known and name not in given}
+    forget_superseded(script, kept, given)
+    values = kept | given
+    own = {flag.name: values.pop(flag.name) for flag in option_fields(options) if flag.name in values}
+    try:
+        own = vars(options(**own)) if options else {}
+    except TypeError as error:
+        raise UserError(f"The task needs a flag that wasn't given: {error}") from error
+    if script == "eval" and "task" not in values and values.get("model"):
+        from evenstep.tasks.pretrained import infer_task
+
+        values["task"] = infer_task(values["model"])
+    return settled(script, Config(**values, options=own, inherited=frozenset(kept)))
+
+
+def peek(argv: list[str]) -> dict[str, Any]:
+    """The flags that decide which other flags exist."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    for name in ("config", "task", "model", "output_dir"):
+        parser.add_argument(f"--{name}", nargs="?")
+    parser.add_argument("--resume", nargs="?", const=True, type=lambda word: word.lower() in ("true", "yes"))
+    return {
+        name: value for name, value in vars(parser.parse_known_args(argv)[0]).items() if value is not None
+    }
+
+
+def recall(script: Script, early: dict[str, Any]) -> dict[str, Any]:
+    if script == "train":
+        resuming = early.get("resume") and early.get("output_dir")
+        return read_run_config(Path(str(early["output_dir"]))) if resuming else {}
+    if not early.get("model"):
+        return {}
+    folder = Path(str(early["model"]))
+    remembered = read_run_config(folder) or read_model_notes(str(folder)).get("flags", {})
+    of_that_run_alone = {"output_dir", *(flag.name for flag in fields(Hardware))}
+    return {name: value for name, value in remembered.items() if name not in of_that_run_alone}
+
+
+def forget_superseded(script: Script, kept: dict[str, Any], given: dict[str, Any]) -> None:
+    """Drop remembered flags that only made sense beside one that is now replaced."""
+    stale = []
+    if "num_train_epochs" in given:
+        stale.append("max_steps")
+    if script == "eval" and "eval_data" in given:
+        stale += ["eval_targets", *(flag.name for flag in fields(Reading))]
+    for name in stale:
+        kept.pop(name, None)
+
+
+def settled(script: Script, config: Config) -> Config:
+    """Refuse flags that contradict each other, and fill in those that depend on others."""
+    if script == "eval" and not config.model:
+        raise UserError("eval.py needs --model: a run folder, a model folder or a Hub name.")
+    if config.resume and not config.output_dir:
+        raise UserError("--resume needs --output_dir, to know which run to continue.")
+    if config.max_steps == 0 or config.num_train_epochs == 0:
+        raise UserError("--max_steps and --num_train_epochs must be above 0. To evaluate only, use eval.py.")
+    if config.early_stopping_patience and not config.eval_steps:
+        raise UserError("--early_stopping_patience counts evaluations: set --eval_steps too.")
+    if config.load_best_model_at_end and not config.eval_steps:
+        raise UserError("--load_best_model_at_end compares evaluations: set --eval_steps too.")
+    if config.keeps_best and not (config.eval_data or config.eval_share):
+        raise UserError("The best model is chosen by evaluating: give --eval_data, or raise --eval_share.")
+    if config.streaming and (config.num_train_epochs or 1) % 1:
+        raise UserError("A stream has no known length: give whole --num_train_epochs, or --max_steps.")
+    if config.eval_targets and not config.eval_data:
+        raise UserError("--eval_targets needs --eval_data, the file with the matching inputs.")
+    if config.num_train_epochs is None:
+        config.num_train_epochs = 1.0 if config.streaming else 3.0
+    # Absolute, so that the run folder works from any directory.
+    for name in ("model", "train_data", "eval_data", "train_targets", "eval_targets"):
+        if value := getattr(config, name):
+            setattr(config, name, absolute(value))
+    if config.metrics:
+        config.metrics = [absolute(name) if "/" in name or "." in name else name for name in config.metrics]
+    file, colon, name = config.task.rpartition(":")
+    config.task = absolute(file) + colon + name if colon else config.task
+    return config
+
+
+def absolute(value: str) -> str:
+    path = Path(value).expanduser()
+    is_local = path.exists() or (any(mark in value for mark in "*?") and "://" not in value)
+    return str(path.absolute()) if is_local else value
+
+
+class Help(jsonargparse.DefaultHelpFormatter):
+    def _get_help_string(self, action: argparse.Action) -> str:
+        has_default = action.default not in (None, "", argparse.SUPPRESS) and action.default is not False
+        return f"{action.help} Default: %(default)s." if has_default else action.help or ""
+
+
+class Parser(jsonargparse.ArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        first_lines = " ".join(line.strip() for line in message.splitlines()[:3])
+        raise UserError(f"{first_lines.replace('Parser key ', 'Bad value for ')} (see --help)")
+
+
+def make_parser(script: Script, options: type | None) -> tuple[Parser, dict[str, Field]]:
+    parser = Parser(
+        prog=f"{script}.py",
+        usage=f"accelerate launch {script}.py [--config FILE] [flags]",
+        formatter_class=Help,
+    )
+    parser.allow_abbrev = False
+    parser.add_argument("--config", metavar="FILE", help="A YAML file whose keys are these flags.")
+    known: dict[str, Field] = {}
+    for group in (*GROUPS, *([options] if options else [])):
+        hints = get_type_hints(group)
+        wanted = [f for f in fields(group) if script == "train" or group is options or f.name in EVAL_FLAGS]
+        section = parser.add_argument_group("The task's own" if group is options else group.__name__)
+        for flag in wanted:
+            if group is options and flag.name in {f.name for f in fields(Config)}:
+                raise UserError(f"The task's option `{flag.name}` is already a flag of evenstep: rename it.")
+            known[flag.name] = flag
+            section.add_argument(f"--{flag.name}", **argument(flag, hints[flag.name]))
+    return parser, known
+
+
+def argument(flag: Field, hint: Any) -> dict[str, Any]:
+    """How jsonargparse should read one field."""
+    if get_origin(hint) in (Union, UnionType) and NoneType in get_args(hint):
+        hint = next(arg for arg in get_args(hint) if arg is not NoneType)
+    default = None if flag.default is MISSING else flag.default
+    common = {"default": default, "help": flag.metadata.get("help", "").replace("%", "%%")}
+    if hint is bool:
+        return common | {"type": as_bool, "nargs": "?", "const": True, "metavar": "BOOL"}
+    if get_origin(hint) is list:
+        (item,) = get_args(hint)
+        return common | {"type": item if item in (int, float) else as_text, "nargs": "+", "metavar": "X"}
+    # As typed: read as YAML, a column named null or a prefix with a colon would stop being text.
+    if hint is str:
+        return common | {"type": as_text, "metavar": "TEXT"}
+    if get_origin(hint) is Literal:
+        return common | {"type": as_text, "choices": get_args(hint)}
+    return common | {"type": hint} | ({"metavar": "N"} if hint in (int, float) else {})
+
+
+def as_bool(value: Any) -> bool:
+    if str(value).lower() not in ("true", "yes", "false", "no"):
+        raise TypeError(f"expected true or false, not {value}")
+    return str(value).lower() in ("true", "yes")
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, dict | list):
+        raise TypeError(f"expected text, not {value}; put it in quotes")
+    return "no" if value is False else str(value)  # YAML reads a bare `no` as false
+
+
+def parse_yaml_values(parser: Parser, values: dict[str, Any]) -> dict[str, Any]:
+    takes_many = {action.dest for action in parser._actions if action.nargs == "+"}
+    values = {
+        name: [value] if name in takes_many and not isinstance(value, list) else value
+        for name, value in values.items()
+        if value is not None
+    }
+    return parser.parse_object(values, defaults=False).as_dict()
+
+
+def checked(flag: Field, value: Any) -> Any:
+    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str):
+        value = [word.strip() for word in value[0].strip("[]").split(",")]
+    least, below, among = (flag.metadata.get(key) for key in ("least", "below", "among"))
+    if least is not None and not least <= value < (below or math.inf):
+        bounds = f"at least {least}" + (f" and below {below}" if below else "")
+        raise UserError(f"--{flag.name} must be {bounds}, not {value}.")
+    if among and not set(value) <= set(among):
+        raise UserError(f"--{flag.name} takes {' and '.join(among)}, not {' '.join(value)}.")
+    return value
+
+
+def refuse_unknown(names: Iterable[str], known: dict[str, Field]) -> None:
+    for name in names:
+        if name in known or name in ("help", "config"):
+            continue
+        if name in TRAINER_FLAGS:
+            raise UserError(f"--{name} is not a flag here. {TRAINER_FLAGS[name]}")
+        if name in {flag.name for group in GROUPS for flag in fields(group)}:
+            raise UserError(f"--{name} is a flag of train.py, not of eval.py: leave it out.")
+        near = difflib.get_close_matches(str(name), known, n=1)
+        raise UserError(
+            f"There is no flag --{name}. " + (f"Did you mean --{near[0]}?" if near else "See --help.")
+        )
+
+
+def option_fields(options: type | None) -> tuple[Field, ...]:
+    return fields(options) if options else ()

@@ -1,0 +1,125 @@
+"""What both scripts set up before their loop: the task, its module and its planners."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from accelerate import Accelerator
+from torch import nn
+
+from evenstep.config import Config
+from evenstep.data.splits import Split, make_source, read, training_splits
+from evenstep.distributed.backend import Backend
+from evenstep.distributed.gathering import from_everyone, on_main
+from evenstep.errors import UserError
+from evenstep.module import TaskModule, build_module
+from evenstep.planning import Planner, Shapes, micro_batch_overhead
+from evenstep.runs import read_model_notes
+from evenstep.tasks import task_class
+from evenstep.tasks.base import Task, metric
+
+# Tokens in a micro-batch. A CPU that runs out of memory is killed without a chance to cut finer, and gains
+# nothing from more. A GPU trains on all that fits.
+MAX_TOKENS = {
+    ("cpu", "train"): 4096,
+    ("cpu", "eval"): 2048,
+    ("other", "train"): math.inf,
+    ("other", "eval"): 16384,
+}
+MAX_EVAL_EXAMPLES = 256
+MAX_GENERATING_EXAMPLES = 64
+
+
+def make_task(config: Config) -> Task:
+    task: Task = task_class(config.task)(config)
+    task.state = read_model_notes(config.model).get("state", {})
+    if config.block_size and config.task in (
+        "text-classification",
+        "chat",
+        "seq2seq",
+        "token-classification",
+    ):
+        raise UserError(f"--block_size is for causal-lm. For {config.task}, use --max_length.")
+    return task
+
+
+def load_training_data(task: Task, accelerator: Accelerator) -> tuple[Split, Split | None]:
+    on_main(accelerator, lambda: load_metrics(task.config))
+    rows = read(task, make_source(task, "train"))
+    # A saved model's state stands: its weights were trained with that vocabulary.
+    task.state = task.state or on_main(accelerator, lambda: task.fit(rows.rows))
+    train, held = training_splits(task, rows)
+    refuse_different_data(accelerator, train, held)
+    return train, held
+
+
+def load_metrics(config: Config) -> None:
+    """Now, so that a mistyped name doesn't wait for the end of training."""
+    for name in config.metrics or ():
+        metric(name)
+
+
+def refuse_different_data(accelerator: Accelerator, *splits: Split | None) -> None:
+    if len(set(from_everyone(accelerator, tuple(split and split.digest for split in splits)))) > 1:
+        raise UserError(
+            "The processes read different data. Give every machine the same files, and seed whatever a "
+            "task's `read` draws at random."
+        )
+
+
+@dataclass
+class Job:
+    config: Config
+    accelerator: Accelerator
+    backend: Backend
+    task: Task
+    module: TaskModule
+    weights: tuple[int, int]
+    """All weights, and those that each token is multiplied by."""
+
+    @staticmethod
+    def build(task: Task, accelerator: Accelerator, backend: Backend) -> "Job":
+        config, module = task.config, build_module(task)
+        if config.fast_paths and not (backend.fixed_shapes or config.torch_compile):
+            task.speed_up(module.eval().model)
+        task.packs = all(from_everyone(accelerator, task.packs))  # the planners must agree
+        weights = count_weights(module)
+        if config.gradient_checkpointing:
+            backend.recompute_activations(module)
+        if config.torch_compile:
+            module.losses = torch.compile(module.losses, dynamic=False)  # type: ignore[method-assign]
+        backend.place(module)
+        return Job(config, accelerator, backend, task, module, weights)
+
+    def rebuild(self) -> nn.Module:
+        return build_module(self.task)
+
+    def planner(self, split: Split, role: str, device: str) -> Planner:
+        config, processes = self.config, self.accelerator.num_processes
+        most = config.max_micro_batch_size or math.inf
+        if role == "eval":
+            most = min(most, MAX_GENERATING_EXAMPLES if self.task.generates else MAX_EVAL_EXAMPLES)
+        planner = Planner(
+            processes,
+            overhead=micro_batch_overhead(device, *self.weights),
+            max_examples=most,
+            max_tokens=MAX_TOKENS["cpu" if device == "cpu" else "other", role],
+            packed=self.task.packs and not (role == "eval" and self.task.generates),
+            lockstep=self.backend.lockstep,
+        )
+        if (self.backend.fixed_shapes and device != "cpu") or (config.torch_compile and role == "train"):
+            lengths = split.examples.lengths.tolist()
+            longest = max(*lengths, (split.stream and self.task.max_length) or 1)
+            size = int(min(math.ceil(config.batch_size / processes), most))
+            planner.shapes = Shapes.choose(lengths, longest, size, processes)
+        return planner
+
+
+def count_weights(module: nn.Module) -> tuple[int, int]:
+    multiplied = {
+        id(weight): weight.numel()
+        for part in module.modules()
+        if not isinstance(part, nn.Embedding)
+        for weight in part.parameters(recurse=False)
+    }
+    return sum(weight.numel() for weight in module.parameters()), sum(multiplied.values())

@@ -1,0 +1,197 @@
+"""How a global batch is cut up: lengths and costs in, one process's micro-batches out.
+
+The gradient doesn't depend on the cut, so the planner is free to choose the fastest. Every process
+plans from the same lengths and takes its own part, which needs no communication. Costs are counted in
+tokens and are constants, not timings, so that a run repeats bit for bit.
+"""
+
+import heapq
+import math
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+MOST_BOUNDARIES = 96  # places tried for a cut; the search is quadratic in them
+
+
+@dataclass(frozen=True)
+class Cut:
+    """One micro-batch of the plan."""
+
+    members: list[int]
+    """Positions in the global batch, longest first. Empty for a process with nothing to do."""
+
+    size: int
+    """Examples to run: the members, then filler."""
+
+    length: int | None = None
+    """The length to pad to, where shapes are fixed."""
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """The few micro-batch shapes allowed where each new one costs a compilation."""
+
+    size: int
+    lengths: tuple[int, ...]
+
+    @staticmethod
+    def choose(lengths: Sequence[int], longest: int, size: int, processes: int) -> "Shapes":
+        """The longest length, and the shorter one that saves the most padding, if one is often enough."""
+        ordered = sorted(lengths)
+
+        def saving(length: int) -> float:
+            chance_to_fit = (bisect_right(ordered, length) / len(ordered)) ** (size * processes)
+            return chance_to_fit * (longest - length) if chance_to_fit >= 0.25 else 0.0
+
+        short = max(range(8, longest, 8), key=saving, default=longest)
+        return Shapes(size, (short, longest) if saving(short) > 0.1 * longest else (longest,))
+
+
+def micro_batch_overhead(device: str, all_weights: int, multiplied_weights: int) -> float:
+    """What one more micro-batch costs, in tokens.
+
+    It touches every weight and its gradient once, embeddings included, and launches every kernel again,
+    while a token pays only for the weights that it is multiplied by.
+    """
+    per_weight, launches = (40, 5e7) if device == "cpu" else (200, 2e11)
+    return (per_weight * all_weights + launches) / max(multiplied_weights, 1)
+
+
+@dataclass
+class Planner:
+    processes: int = 1
+    overhead: float = 64
+    max_examples: float = math.inf
+    max_tokens: float = math.inf
+    """Both limits are per micro-batch. One example alone is always allowed."""
+
+    packed: bool = False
+    """Whether examples run without padding."""
+
+    lockstep: bool = False
+    """Whether all processes must run the same number of micro-batches."""
+
+    shapes: Shapes | None = None
+
+    def plan(self, lengths: Sequence[int], process: int, speeds: Sequence[float] | None = None) -> list[Cut]:
+        """This process's micro-batches: at least one, and the smallest last."""
+        order = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
+        if self.shapes or self.lockstep:
+            return self._deal_rounds(order, lengths, process)
+        share_out = self._deal_greedily if self.packed else self._split_by_length
+        shares = share_out([lengths[i] for i in order], speeds or [1.0] * self.processes)
+        return self.cut([order[i] for i in shares[process]], lengths)
+
+    def cut(self, share: Sequence[int], lengths: Sequence[int]) -> list[Cut]:
+        """Cut one process's share. Its limits may differ from those of the other processes."""
+        share = sorted(share, key=lengths.__getitem__, reverse=True)
+        groups = self._group(share, lengths, processes=1)
+        groups.sort(key=lambda group: self.tokens([lengths[i] for i in group]), reverse=True)
+        return [Cut(group, len(group)) for group in groups] or [Cut([], 1)]
+
+    def tokens(self, lengths: Sequence[int]) -> int:
+        """The positions computed for one micro-batch, padding included."""
+        return sum(lengths) if self.packed else len(lengths) * max(lengths, default=0)
+
+    def _deal_rounds(self, order: list[int], lengths: Sequence[int], process: int) -> list[Cut]:
+        """Cut the whole batch into rounds, and deal each round's examples to the processes in turn."""
+        if self.shapes is None:
+            hands = [
+                group[process :: self.processes] for group in self._group(order, lengths, self.processes)
+            ]
+            return [Cut(hand, max(len(hand), 1)) for hand in hands]
+        cuts, per_round = [], self.shapes.size * self.processes
+        for start in range(0, len(order), per_round):
+            longest = lengths[order[start]]
+            length = next((allowed for allowed in self.shapes.lengths if allowed >= longest), longest)
+            cuts.append(
+                Cut(order[start + process : start + per_round : self.processes], self.shapes.size, length)
+            )
+        return cuts
+
+    def _deal_greedily(self, lengths: list[int], speeds: Sequence[float]) -> list[Sequence[int]]:
+        """Without padding only the sums matter: give each example to the process that is free first."""
+        shares: list[list[int]] = [[] for _ in speeds]
+        busy = [(0.0, -speed, process) for process, speed in enumerate(speeds)]
+        heapq.heapify(busy)
+        for position, length in enumerate(lengths):
+            until, rank, process = busy[0]
+            shares[process].append(position)
+            heapq.heapreplace(busy, (until + length / speeds[process], rank, process))
+        return list(shares)
+
+    def _split_by_length(self, lengths: list[int], speeds: Sequence[float]) -> list[Sequence[int]]:
+        """Give each process a stretch of similar lengths, so that the slowest finishes soonest."""
+        count, sums = len(lengths), [0, *accumulate(lengths)]
+        if count <= len(speeds):
+            return [range(process, min(process + 1, count)) for process in range(len(speeds))]
+
+        def cost(start: int, end: int) -> float:
+            # Cutting a stretch into k micro-batches leaves about 1/k of its padding.
+            tokens = sums[end] - sums[start]
+            padding = (end - start) * lengths[start] - tokens
+            if padding <= self.overhead:
+                return tokens + padding + self.overhead
+            return tokens + 2 * math.sqrt(padding * self.overhead)
+
+        def fill(deadline: float) -> list[int]:
+            ends = [0]
+            for process, speed in enumerate(speeds[:-1]):
+                start = ends[-1]
+                leaving_one_each = count - (len(speeds) - 1 - process)
+                further = range(start + 2, leaving_one_each + 1)
+                ends.append(start + 1 + bisect_right(further, deadline * speed, key=lambda e: cost(start, e)))
+            return [*ends, count]
+
+        too_soon, enough = 0.0, cost(0, count) / min(speeds)
+        while enough - too_soon > 0.5:
+            deadline = (too_soon + enough) / 2
+            if cost(fill(deadline)[-2], count) <= deadline * speeds[-1]:
+                enough = deadline
+            else:
+                too_soon = deadline
+        return [range(start, end) for start, end in pairwise(fill(enough))]
+
+    def _group(self, order: list[int], lengths: Sequence[int], processes: int) -> list[list[int]]:
+        """Group examples, sorted longest first, at the least cost. `processes` will share each group."""
+        if not order:
+            return []
+        sizes = [lengths[i] for i in order]
+        if self.packed and processes == 1:
+            return self._group_packed(order, sizes)
+
+        def pieces(start: int, end: int) -> int:
+            room = max(1, int(min(self.max_examples, self.max_tokens / max(sizes[start], 1), len(sizes))))
+            return math.ceil((end - start) / (room * processes))
+
+        places = [0, *(i for i in range(1, len(sizes)) if sizes[i] != sizes[i - 1])]
+        places = [*places[:: math.ceil(len(places) / MOST_BOUNDARIES)], len(sizes)]
+        best = {0: (0.0, 0)}  # end -> the least cost up to there, and where its last stretch starts
+        for end in places[1:]:
+            best[end] = min(
+                (cost + pieces(start, end) * self.overhead * processes + (end - start) * sizes[start], start)
+                for start, (cost, _) in best.items()
+            )
+        groups: list[list[int]] = []
+        end = len(sizes)
+        while end:
+            start = best[end][1]
+            count = pieces(start, end)
+            edges = [start + (end - start) * piece // count for piece in range(count + 1)]
+            groups[:0] = [order[left:right] for left, right in pairwise(edges)]
+            end = start
+        return groups
+
+    def _group_packed(self, order: list[int], sizes: list[int]) -> list[list[int]]:
+        """Without padding a cut saves nothing, so cut only at the limits."""
+        groups: list[list[int]] = []
+        tokens = 0
+        for member, size in zip(order, sizes):
+            if not groups or len(groups[-1]) >= self.max_examples or tokens + size > self.max_tokens:
+                groups.append([])
+                tokens = 0
+            groups[-1].append(member)
+            tokens += size
+        return groups

@@ -1,0 +1,69 @@
+"""The model card. It may be published, so it names files without the folders that they lie in."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from evenstep.reporting.terminal import number
+from evenstep.tasks.base import Task
+
+PIPELINES = {
+    "text-classification": "text-classification",
+    "token-classification": "token-classification",
+    "image-classification": "image-classification",
+    "causal-lm": "text-generation",
+    "chat": "text-generation",
+}
+SETTINGS = (
+    *("batch_size", "num_train_epochs", "max_steps", "optim", "learning_rate", "lr_scheduler_type"),
+    *("warmup_steps", "weight_decay", "max_grad_norm", "dropout", "max_length", "block_size", "prefix"),
+    *("lora", "mixed_precision", "seed"),
+)
+
+
+def model_card(task: Task, metrics: dict[str, float], data: dict[str, Any], versions: dict[str, str]) -> str:
+    config = task.config
+    base = config.model or task.default_model
+    is_adapter = config.lora and not config.merge_lora
+    header = {
+        "library_name": task.default_model and ("peft" if is_adapter else "transformers"),
+        "pipeline_tag": PIPELINES.get(config.task),
+        "base_model": base if base and not Path(base).is_absolute() and not config.from_scratch else None,
+        "tags": ["evenstep"],
+    }
+    origin = (
+        f"Fine-tuned from `{short(base)}`" if base and not config.from_scratch else "Trained from scratch"
+    )
+    sources = {"training": config.train_data or task.sample, "evaluation": config.eval_data}
+    rows = {
+        role: f"{facts['rows']:,} rows, " + (f"from {short(sources[role])}" if sources[role] else "held out")
+        for role, facts in data.items()
+        if facts
+    }
+    if config.streaming:
+        rows["training"] = f"streamed from {short(sources['training'])}"
+    settings = {name: getattr(config, name) for name in SETTINGS} | config.options
+    if config.max_steps > 0:
+        del settings["num_train_epochs"]
+    sections = [
+        f"---\n{yaml.safe_dump({key: value for key, value in header.items() if value})}---",
+        f"# A model for {short(config.task)}",
+        f"{origin} with evenstep.",
+        table("Data", rows),
+        table("Results", {name: number(value) for name, value in metrics.items()}),
+        table("Settings", {name: value for name, value in settings.items() if value not in (None, "", -1)}),
+        table("Versions", versions),
+    ]
+    return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def table(title: str, values: dict[str, Any]) -> str:
+    cells = {name: short(value).replace("|", "\\|").replace("`", "'") for name, value in values.items()}
+    lines = [f"| {name} | `{text}` |" for name, text in cells.items()]
+    return "\n".join([f"## {title}", "", "| Name | Value |", "|---|---|", *lines]) if lines else ""
+
+
+def short(value: Any) -> str:
+    path = Path(str(value))
+    return " ".join((path.name if path.is_absolute() else str(value)).split())

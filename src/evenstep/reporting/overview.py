@@ -1,0 +1,92 @@
+"""What the terminal says before a loop and after it."""
+
+import logging
+from pathlib import Path
+
+from rich import box
+from rich.table import Table
+
+from evenstep.data.batches import global_batches
+from evenstep.data.splits import Split
+from evenstep.distributed.backend import Backend
+from evenstep.distributed.process import same_launch
+from evenstep.errors import printable
+from evenstep.planning import Planner
+from evenstep.reporting.terminal import console, is_shown, number
+from evenstep.tasks.base import Task
+
+logger = logging.getLogger(__name__)
+
+
+def show_start(
+    task: Task, backend: Backend, train: Split | None, held: Split | None, planner: Planner | None
+) -> None:
+    config = task.config
+    new = f"; new layers: {listed(task.untrained)}" if task.untrained else ""
+    model = config.model or task.default_model or "built by the task"
+    facts = {
+        "Task": config.task,
+        "Model": f"{model}{' with LoRA' * config.lora}{new}",
+        "Devices": backend.describe(),
+        "Rows": ", ".join(
+            filter(None, [train and size_of(train, "train"), held and size_of(held, "evaluate")])
+        ),
+    }
+    if train and planner:
+        steps = train.total_steps(config)
+        length = f"{steps:,} steps" if steps else "until the stream ends"
+        facts["Batch"] = f"{config.batch_size:,} examples a step over all processes; {length}"
+        first = next(global_batches(train.examples.with_targets(), config, 0))
+        facts["Cut"] = describe_cut(planner, first.examples.lengths.tolist())
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    for name, text in facts.items():
+        if console.is_terminal:
+            table.add_row(name, printable(text))
+        else:
+            logger.info(f"{name:<9}{text}")
+    if console.is_terminal and is_shown():
+        console.print("", table, "")
+
+
+def listed(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def size_of(split: Split, purpose: str) -> str:
+    if split.stream:
+        return f"a stream to {purpose}"
+    examples = f" ({len(split.examples):,} examples)" if len(split.examples) != len(split.rows) else ""
+    return f"{len(split.rows):,} to {purpose}{examples}"
+
+
+def describe_cut(planner: Planner, lengths: list[int]) -> str:
+    if planner.shapes:
+        shapes = " or ".join(f"{planner.shapes.size} x {length}" for length in planner.shapes.lengths)
+        return f"micro-batches of a fixed shape, {shapes}"
+    plans = [planner.plan(lengths, process) for process in range(min(planner.processes, 4))]
+    sizes = " | ".join(
+        "+".join(str(len(cut.members)) for cut in cuts[:6]) + "..." * (len(cuts) > 6) for cuts in plans
+    )
+    how = "packed without padding" if planner.packed else "grouped by length"
+    return f"{how}; a step runs as, say, {sizes}{' | ...' * (planner.processes > 4)}"
+
+
+def show_end(metrics: dict[str, float], folder: Path, files: list[str], *, trained: bool) -> None:
+    if metrics and is_shown():
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+        table.add_column("Metric")
+        table.add_column("Value", justify="right")
+        for name, value in metrics.items():
+            table.add_row(printable(name), number(value))
+        console.print(table)
+    logger.info(f"Saved in {folder}:\n  {'  '.join(files)}")
+    if trained:
+        command = same_launch("eval", "--model", str(folder), "--eval_data", "YOUR_FILE")
+        if is_shown():  # never wrapped, so that it can be copied
+            console.print(
+                f"Next, open report.html, or try the model on your own rows:\n  {command}", soft_wrap=True
+            )
+    elif "report.html" in files:
+        logger.info("Next, open report.html.")

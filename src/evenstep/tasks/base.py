@@ -1,0 +1,198 @@
+"""The contract between a task and the loops. A task knows nothing of processes or devices.
+
+A task must supply `build_model`, `encode` and `loss`, and say how to read its rows (`layouts` or
+`read`). Everything else has a default. The methods stand in the order in which a run calls them.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from evenstep.config import Config
+from evenstep.data.columns import Layout
+from evenstep.data.examples import Example
+from evenstep.data.reading import read_rows
+from evenstep.data.source import Row, Source
+from evenstep.errors import UserError
+from evenstep.metrics import load_metric
+
+Data = dict[str, Any]
+"""What the model needs of one example."""
+
+Batch = dict[str, Any]
+Line = dict[str, Any]
+"""One line of predictions.jsonl."""
+
+metric: Callable[[str], Callable[[list, list], dict[str, float]]] = cache(load_metric)
+
+
+class Task(ABC):
+    Options: Any = None
+    """A dataclass whose fields become flags. Their values are in `self.options`."""
+
+    layouts: Sequence[Layout] = ()
+    """The columns to read from a file; the first layout that fits is used."""
+
+    sample: str | None = None
+    """What --train_data is when it isn't given."""
+
+    default_model: str | None = None
+    metrics: Sequence[str] = ()
+    padding: dict[str, int] = {}
+    """For the default `collate`: the keys whose values vary in length, and what each is padded with."""
+
+    max_length: int | None = None
+    """The most that an example's length can be, if there is a limit."""
+
+    generates = False
+    """Whether `predict` calls the model in a loop, as in decoding."""
+
+    packs = False
+    """Whether `forward` spends no time on padding."""
+
+    report_kind: Literal["classes", "text", "other"] = "other"
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.options = self.Options(**config.options) if self.Options else None
+        self.state: dict[str, Any] = {}
+        """What `fit` returned."""
+        self.untrained: list[str] = []
+        """The layers that `build_model` found no pretrained weights for."""
+
+    # From files to batches
+
+    def read(self, source: Source) -> Iterable[Row]:
+        if not self.layouts:
+            raise UserError(f"{type(self).__name__} must set `layouts` or define `read`.")
+        return read_rows(source, self.layouts)
+
+    def regroup(self, rows: Iterable[Row]) -> Iterable[Row]:
+        """Turn the rows as read into the rows to train on and to score."""
+        return rows
+
+    def fit(self, rows: Sequence[Row]) -> dict[str, Any]:
+        """Learn what must come from the training rows, such as a vocabulary, as plain JSON values.
+
+        It runs on one process. The result is `self.state` everywhere, and is saved with the model.
+        """
+        return {}
+
+    @abstractmethod
+    def encode(self, row: Row) -> Example | list[Example]:
+        """A long row may give several examples. A row without a label gives examples with no targets."""
+
+    def encode_many(self, rows: list[Row]) -> list[Example | list[Example]]:
+        return [self.encode(row) for row in rows]
+
+    def cache_key(self) -> str:
+        """Whatever `encode` depends on besides the row, the flags, `state` and the task's source code."""
+        return ""
+
+    def load(self, data: Data, rng: np.random.Generator | None) -> Data:
+        """Work that is done anew for each use, in a loader worker: decoding and augmenting.
+
+        `rng` depends only on the seed, the epoch and the example. It is None in evaluation.
+        """
+        return data
+
+    def collate(self, examples: list[Data], length: int | None) -> Batch:
+        """Stack examples, padded to `length`, or to the longest of them if that is None."""
+        return {
+            key: pad([example[key] for example in examples], self.padding[key], length)
+            if key in self.padding
+            else torch.stack([torch.as_tensor(example[key]) for example in examples])
+            for key in examples[0]
+        }
+
+    # The model
+
+    @abstractmethod
+    def build_model(self) -> nn.Module:
+        """A float32 model on the CPU."""
+
+    def speed_up(self, model: nn.Module) -> None:
+        """Choose fast paths that need varying shapes. Called once, with the model in eval mode on the CPU."""
+        return
+
+    def forward(self, model: nn.Module, batch: Batch) -> Any:
+        return model(batch["inputs"])
+
+    @abstractmethod
+    def loss(self, output: Any, batch: Batch) -> Tensor | dict[str, Tensor]:
+        """Each example's loss, *summed* over its targets: shape (examples,). Named losses are added up."""
+
+    # Evaluation
+
+    def predict(self, model: nn.Module, output: Any, batch: Batch) -> Tensor:
+        """A tensor with one entry for each example."""
+        return output
+
+    def decode(self, row: Row, predicted: list[Any]) -> Line:
+        """Merge what was predicted for each of a row's examples into its `prediction` and `label`."""
+        line = {"prediction": predicted[0] if len(predicted) == 1 else predicted}
+        return line | ({"label": row["label"]} if "label" in row else {})
+
+    def measure(self, lines: list[Line], loss: float) -> dict[str, float]:
+        """The metrics, from all labelled rows and their mean loss."""
+        lines = [line for line in lines if "label" in line]
+        predictions = [self.metric_value(line["prediction"]) for line in lines]
+        references = [self.metric_value(line["label"]) for line in lines]
+        results: dict[str, float] = {}
+        for name in dict.fromkeys([*self.metrics, *(self.config.metrics or ())] if lines else ()):
+            results |= metric(name)(predictions, references)
+        return results
+
+    def metric_value(self, value: Any) -> Any:
+        """A prediction or a label in the form that the metrics take."""
+        return value
+
+    def describe(self, row: Row) -> str:
+        """A row's input, for the report."""
+        inputs = [value for key, value in row.items() if key not in ("label", "_file", "_line")]
+        return " | ".join(str(value) for value in inputs)
+
+    def classes_of(self, row: Row) -> list[Any]:
+        """A row's labels, if they are classes, for --check to count."""
+        return [row["label"]] if self.report_kind == "classes" and "label" in row else []
+
+    def show(self, data: Data) -> str:
+        """An encoded example with its targets marked, for --check."""
+        return ", ".join(
+            f"{key}: {value if np.size(value) <= 16 else f'shape {np.shape(value)}'}"
+            for key, value in data.items()
+        )
+
+    # Saving
+
+    def state_to_save(self) -> dict[str, Any]:
+        return self.state
+
+    def save(self, model: nn.Module, folder: Path) -> None:
+        safetensors.torch.save_model(model, str(folder / "model.safetensors"))
+
+    def restore(self, model: nn.Module, folder: Path) -> None:
+        """Load what `save` wrote into a newly built model."""
+        try:
+            safetensors.torch.load_model(model, folder / "model.safetensors")
+        except (OSError, RuntimeError) as error:
+            raise UserError(
+                f"The weights in {folder} don't fit the task's model: {' '.join(str(error).split())[:300]} "
+                "Check --model, and the task's own flags."
+            ) from error
+
+
+def pad(sequences: Sequence[Sequence[Any]], value: int, length: int | None, *, left: bool = False) -> Tensor:
+    longest = max(len(sequence) for sequence in sequences)
+    padded = np.full((len(sequences), max(length or 1, longest)), value, dtype=np.int64)
+    for target, sequence in zip(padded, sequences):
+        start = len(target) - len(sequence) if left else 0
+        target[start : start + len(sequence)] = sequence
+    return torch.from_numpy(padded)

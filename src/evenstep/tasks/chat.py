@@ -1,0 +1,117 @@
+"""Conversations, with the loss on the assistant's turns only, their end tokens included."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from os.path import commonprefix
+from typing import Any
+
+from jinja2 import TemplateError
+from torch import Tensor, nn
+
+from evenstep.data.examples import Example, place_of
+from evenstep.data.layouts import CHATS
+from evenstep.data.source import Row
+from evenstep.errors import UserError
+from evenstep.tasks.base import Batch, Data, pad
+from evenstep.tasks.generating import Generating
+from evenstep.tasks.next_token import NextToken
+
+PLAIN_TEMPLATE = (
+    "{% for m in messages %}{{ m.role | capitalize }}:\n{{ m.content }}"
+    "{{ eos_token if m.role == 'assistant' else '' }}{{ '\\n' }}{% endfor %}"
+    "{{ 'Assistant:\\n' if add_generation_prompt else '' }}"
+)
+"""For a model that has no chat template of its own. It is saved with the tokenizer."""
+
+
+class Chat(NextToken, Generating):
+    default_model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    sample = "sample:chats.jsonl"
+    layouts = CHATS
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        tokenizer = super().tokenizer
+        tokenizer.chat_template = tokenizer.chat_template or PLAIN_TEMPLATE
+        return tokenizer
+
+    @cached_property
+    def special(self) -> set[int]:
+        added = self.tokenizer.added_tokens_decoder
+        return {self.end_token(), *(number for number, token in added.items() if token.special)}
+
+    def regroup(self, rows: Iterable[Row]) -> Iterable[Row]:
+        """Every form of row becomes `messages`, with the assistant's last answer as the `label`."""
+        for row in rows:
+            if "messages" not in row:
+                request = "\n\n".join(part for part in (row.pop("text"), row.pop("input", None)) if part)
+                yield row | {"messages": [{"role": "user", "content": request}]}
+            elif len(row["messages"]) > 1 and row["messages"][-1]["role"] == "assistant":
+                yield row | {"messages": row["messages"][:-1], "label": row["messages"][-1]["content"]}
+            else:
+                yield row
+
+    def encode(self, row: Row) -> Example:
+        answer = [{"role": "assistant", "content": row["label"]}] if "label" in row else []
+        try:
+            ids, is_target = self.mark_answers(row["messages"] + answer)
+            prompt = self.tokenize(self.render(row["messages"], prompting=True))["input_ids"]
+        except TemplateError as error:
+            raise UserError(
+                f"{place_of(row)}: the model's chat template refuses this row: {error}"
+            ) from error
+        kept = self.max_length
+        room = min(kept, (self.positions or kept + self.new_tokens) - self.new_tokens)
+        data = {"input_ids": ids[:kept], "is_target": is_target[:kept], "prompt": prompt[-room:]}
+        return Example(data, len(ids[:kept]), targets=sum(is_target[:kept]), truncated=len(ids) > kept)
+
+    def render(self, messages: list[dict[str, str]], *, prompting: bool = False) -> str:
+        return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompting)
+
+    def tokenize(self, text: str) -> Any:
+        return self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+
+    def mark_answers(self, messages: list[dict[str, str]]) -> tuple[list[int], list[bool]]:
+        """Most templates have no generation markers, so each answer is looked for in the rendered text."""
+        text = self.render(messages)
+        tokens = self.tokenize(text)
+        ids, spans = tokens["input_ids"], tokens["offset_mapping"]
+        is_target, end = [False] * len(ids), 0
+        for turn, message in enumerate(messages):
+            if message["role"] != "assistant" or turn == 0:
+                continue
+            after_prompt = max(end, len(commonprefix([text, self.render(messages[:turn], prompting=True)])))
+            start, end = find_answer(text, message["content"], after_prompt)
+            following = next((i for i, (left, _) in enumerate(spans) if left >= end), len(ids))
+            closing = next((i for i in range(following, len(ids)) if ids[i] in self.special), None)
+            if closing is not None and not text[end : spans[closing][0]].strip():
+                end = spans[closing][1]
+            elif turn == len(messages) - 1:  # the template ends an answer with nothing
+                ids, spans = [*ids, self.end_token()], [*spans, (len(text), len(text) + 1)]
+                is_target, end = [*is_target, False], len(text) + 1
+            for index, (left, right) in enumerate(spans):
+                is_target[index] |= index > 0 and left < end and right > start
+        return ids, is_target
+
+    def collate(self, examples: list[Data], length: int | None) -> Batch:
+        prompts = [example["prompt"] for example in examples]
+        return super().collate(examples, length) | {
+            "prompts": {
+                "input_ids": pad(prompts, self.tokenizer.pad_token_id, length, left=True),
+                "attention_mask": pad([[1] * len(prompt) for prompt in prompts], 0, length, left=True),
+            }
+        }
+
+    def predict(self, model: nn.Module, output: Tensor, batch: Batch) -> Tensor:
+        return self.generate(model, batch["prompts"])
+
+    def describe(self, row: Row) -> str:
+        return "\n".join(f"{message['role']}: {message['content']}" for message in row["messages"])
+
+
+def find_answer(text: str, content: str, after: int) -> tuple[int, int]:
+    """Templates may trim an answer, or drop its reasoning."""
+    for spelling in (content, content.strip(), content.rpartition("</think>")[2].strip()):
+        if (start := text.find(spelling, after)) >= 0:
+            return start, start + len(spelling)
+    raise TemplateError("it rewrites the assistant's text, so the answer can't be found.")
