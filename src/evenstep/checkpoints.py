@@ -47,7 +47,9 @@ class Checkpoints:
     def save(self, progress: Progress, keep: int) -> None:
         accelerator, path = self.backend.accelerator, self.path(progress.step)
         partial, tensors = runs.partial_path(path), self.model_tensors()
-        weights = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, nn.Parameter)}
+        weights: dict[str, Tensor] = {
+            name: tensor for name, tensor in tensors.items() if isinstance(tensor, nn.Parameter)
+        }
         if not all(from_everyone(accelerator, all_finite(weights, self.backend))):
             raise Stopped(
                 f"Error: the weights are no longer finite at step {progress.step}, and were not saved. "

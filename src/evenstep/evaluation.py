@@ -1,6 +1,7 @@
 """One pass over a split, for both scripts: every row is scored once, whatever the number of processes."""
 
 import logging
+import time
 from collections import defaultdict
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -39,6 +40,7 @@ def evaluate(job: Job, split: Split) -> Evaluation:
     """All processes get the metrics; only the main one gets the lines."""
     accelerator = job.accelerator
     everything: list[Scored] = []
+    began = time.perf_counter()
     with (
         job.backend.evaluating(job.module, job.rebuild, job.task.generates) as module,
         Bar("Evaluating", len(split.examples), "example") as bar,
@@ -53,9 +55,10 @@ def evaluate(job: Job, split: Split) -> Evaluation:
             if accelerator.is_main_process:
                 everything += [one for of_process in opened(gathered) for one in of_process]
             bar.advance(len(batch.examples))
+    seconds = time.perf_counter() - began
     lines: list[Line] = []
     metrics = on_main(accelerator, lambda: summarize(job.task, split, everything, lines))
-    return Evaluation(metrics, lines, split.rows)
+    return Evaluation(metrics, lines, split.rows, seconds)
 
 
 @torch.no_grad()
@@ -63,7 +66,7 @@ def score_share(
     job: Job, module: nn.Module, loader: Loader, batch: GlobalBatch, share: list[MicroBatch]
 ) -> list[Scored]:
     device, backend = next(module.parameters()).device, job.backend
-    finished = []
+    finished: list[Any] = []
     while share:
         micro = share[0]
         try:
@@ -97,7 +100,7 @@ def summarize(task: Task, split: Split, scored: list[Scored], lines: list[Line])
     sums: dict[str, float] = defaultdict(float)
     for index, row in enumerate(split.rows):
         parts = of_row.get(index, [])
-        line = {"index": index} | (
+        line: Line = {"index": index} | (
             task.decode(row, [one.predicted for one in parts]) if parts else {"prediction": None}
         )
         if counted := [one for one in parts if targets[one.example]]:
@@ -116,8 +119,9 @@ def summarize(task: Task, split: Split, scored: list[Scored], lines: list[Line])
 
 def evaluate_model(config: Config, accelerator: Accelerator) -> dict[str, float]:
     """What eval.py does."""
-    backend, advice = backend_for(accelerator, config), "Choose another --output_dir."
-    on_main(accelerator, lambda: (runs.refuse_if_taken(config.output_dir, advice), load_metrics(config)))
+    backend = backend_for(accelerator, config)
+    on_main(accelerator, lambda: runs.refuse_if_taken(config.output_dir, "Choose another --output_dir."))
+    on_main(accelerator, lambda: load_metrics(config))
     task = make_task(config)
     split = evaluation_split(task)
     refuse_different_data(accelerator, split)
@@ -131,6 +135,7 @@ def evaluate_model(config: Config, accelerator: Accelerator) -> dict[str, float]
     folder = on_main(accelerator, lambda: runs.make_folder(config.output_dir, "eval"))
 
     evaluation = evaluate(job, split)
+    logger.info(f"Scored {len(split.examples):,} examples in {evaluation.seconds:.2f} s.")
     if accelerator.is_main_process:
         written = write_results(folder, task, evaluation, log=[])
         show_end(evaluation.metrics, folder, written, trained=False)

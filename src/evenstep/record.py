@@ -37,7 +37,8 @@ MOST_SKIPPED_IN_FP16 = 20  # its loss scale starts high on purpose, and halves w
 
 def refuse_to_overwrite(config: Config, accelerator: Accelerator) -> None:
     """Before the slow work. It is checked again once the folder is locked."""
-    on_main(accelerator, lambda: (refuse_if_taken(config), tracker_names(config)))
+    on_main(accelerator, lambda: refuse_if_taken(config))
+    on_main(accelerator, lambda: tracker_names(config))
 
 
 def refuse_if_taken(config: Config) -> None:

@@ -37,12 +37,15 @@ class Trial:
     def batch(self, indices: list[int], length: int | None = None) -> Batch:
         return self.task.collate([self.examples[index] for index in indices], length)
 
+    def losses(self, indices: list[int], length: int | None = None) -> Tensor:
+        return torch.stack([*self.module(self.batch(indices, length), len(indices)).values()]).sum(dim=0)
+
     def run(self, groups: list[list[int]], length: int | None = None) -> tuple[Tensor, list[Tensor]]:
         """The examples' losses and the gradient of their sum, computed group by group."""
         self.module.zero_grad()
         losses = []
         for group in groups:
-            losses.append(sum(self.module(self.batch(group, length), len(group)).values()))
+            losses.append(self.losses(group, length))
             losses[-1].sum().backward()
         return torch.cat(losses).detach(), [w.grad for w in self.module.parameters() if w.grad is not None]
 
@@ -192,7 +195,7 @@ def means(trial: Trial) -> Iterator[Finding]:
 def gradients(trial: Trial) -> Iterator[Finding]:
     train_mode(trial.module)
     trial.module.zero_grad()
-    loss = sum(trial.module(trial.batch([0, 1, 2, 3, 4]), 5).values()).sum()
+    loss = trial.losses([0, 1, 2, 3, 4]).sum()
     if loss.requires_grad:
         loss.backward()
     unused = [name for name, w in trial.module.model.named_parameters() if w.requires_grad and w.grad is None]

@@ -4,6 +4,7 @@ The logits of a whole batch are usually its largest tensor, and are copied sever
 chunk of them ever exists, and its gradient is computed while it does.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -11,8 +12,8 @@ from torch import Tensor, nn
 
 from evenstep.fast.packing import alike, probe_inputs
 
-LOGITS_IN_A_CHUNK = {"cpu": 2**24}
-LOGITS_IN_A_CHUNK_ELSEWHERE = 2**27
+LOGITS_IN_A_CHUNK = 2**24
+LOGITS_IN_A_CHUNK_ON_A_GPU = 2**27
 
 
 def token_losses(hidden: Tensor, head: nn.Linear, targets: Tensor) -> Tensor:
@@ -34,27 +35,29 @@ class ChunkedLoss(torch.autograd.Function):
         d_weight = torch.empty_like(weight) if wanted[1] else None
         d_bias = torch.zeros_like(bias) if bias is not None and wanted[2] else None
 
-        chunks = max(
-            1, -(-len(targets) * len(weight) // LOGITS_IN_A_CHUNK.get(device, LOGITS_IN_A_CHUNK_ELSEWHERE))
-        )
+        room = LOGITS_IN_A_CHUNK if device == "cpu" else LOGITS_IN_A_CHUNK_ON_A_GPU
+        chunks = max(1, math.ceil(len(targets) * len(weight) / room))
         for number in range(chunks):
             part = slice(len(targets) * number // chunks, len(targets) * (number + 1) // chunks)
-            inputs, wanted_ids = hidden[part].to(dtype), targets[part, None]
-            logits = nn.functional.linear(inputs, matrix, bias).float()
-            log_probabilities = torch.log_softmax(logits, dim=1, out=logits)
-            losses[part] = -log_probabilities.gather(1, wanted_ids)[:, 0]
+            inputs, ids = hidden[part].to(dtype), targets[None, part]
+            # A column for each token: MKL computes this product two to three times as fast as its transpose.
+            logits = (matrix @ inputs.T).float()
+            if bias is not None:
+                logits += bias[:, None]
+            of_target = logits.sub_(logits.amax(dim=0)).gather(0, ids)[0]
+            total = logits.exp_().sum(dim=0)
+            losses[part] = total.log() - of_target
             if not any(wanted):
                 continue
-            d_logits = log_probabilities.exp_()
-            d_logits = d_logits.scatter_add_(1, wanted_ids, torch.full_like(losses[part, None], -1)).to(dtype)
+            d_logits = logits.div_(total).scatter_add_(0, ids, torch.full_like(total[None], -1)).to(dtype)
             if d_hidden is not None:
-                d_hidden[part] = d_logits @ matrix
+                d_hidden[part] = d_logits.T @ matrix
             if d_weight is not None and d_weight.dtype == dtype:
-                d_weight.addmm_(d_logits.T, inputs, beta=1 if number else 0)
+                d_weight.addmm_(d_logits, inputs, beta=1 if number else 0)
             elif d_weight is not None:
-                (d_weight.add_ if number else d_weight.copy_)(d_logits.T @ inputs)
+                (d_weight.add_ if number else d_weight.copy_)(d_logits @ inputs)
             if d_bias is not None:
-                d_bias += d_logits.sum(dim=0)
+                d_bias += d_logits.sum(dim=1)
         ctx.gradients = d_hidden, d_weight, d_bias
         return losses
 

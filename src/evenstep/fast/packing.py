@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-ATTENTION_PARITY = 3000  # the row width at which attention costs about as much as the rest of a layer
+ATTENTION_PARITY = 1500  # the row width at which attention costs about as much as the rest of a layer
 WINDOW_SETTINGS = ("sliding_window", "local_attention", "attention_chunk_size", "attention_window")
 
 

@@ -29,7 +29,7 @@ def show_start(
         "Model": f"{model}{' with LoRA' * config.lora}{new}",
         "Devices": backend.describe(),
         "Rows": ", ".join(
-            filter(None, [train and size_of(train, "train"), held and size_of(held, "evaluate")])
+            size_of(split, use) for split, use in ((train, "train"), (held, "evaluate")) if split
         ),
     }
     if train and planner:
@@ -70,7 +70,8 @@ def describe_cut(planner: Planner, lengths: list[int]) -> str:
         "+".join(str(len(cut.members)) for cut in cuts[:6]) + "..." * (len(cuts) > 6) for cuts in plans
     )
     how = "packed without padding" if planner.packed else "grouped by length"
-    return f"{how}; a step runs as, say, {sizes}{' | ...' * (planner.processes > 4)}"
+    each = " (a | between processes)" * (planner.processes > 1)
+    return f"{how}; a step's micro-batches hold, say, {sizes}{' | ...' * (planner.processes > 4)}{each}"
 
 
 def show_end(metrics: dict[str, float], folder: Path, files: list[str], *, trained: bool) -> None:

@@ -28,6 +28,7 @@ class Evaluation:
 
     lines: list[Line]
     rows: Sequence[Row]
+    seconds: float = 0.0
 
 
 def versions() -> dict[str, str]:

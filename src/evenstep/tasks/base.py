@@ -61,7 +61,7 @@ class Task(ABC):
 
     def __init__(self, config: Config) -> None:
         self.config = config
-        self.options = self.Options(**config.options) if self.Options else None
+        self.options: Any = self.Options(**config.options) if self.Options else None
         self.state: dict[str, Any] = {}
         """What `fit` returned."""
         self.untrained: list[str] = []

@@ -64,7 +64,7 @@ class ImageClassification(Classifier):
         return max(1, self.pixels(Image.new("RGB", (64, 64)))[0].numel() // 32**2)
 
     def encode(self, row: Row) -> Example:
-        data = {"image": row["image"], "label": self.encode_label(row), "place": place_of(row)}
+        data = {"image": row["image"], "label": self.encode_label(row), "place": self.describe(row)}
         return Example(data, self.length, targets=int("label" in row))
 
     def load(self, data: Data, rng: np.random.Generator | None) -> Data:
@@ -105,8 +105,7 @@ def open_image(data: Data) -> Image.Image:
             image = ImageOps.exif_transpose(file)
             image.load()
     except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-        where = source if isinstance(source, Path) else data["place"]
-        raise UserError(f"Can't read the image {where}: {error}. Replace or remove it.") from error
+        raise UserError(f"Can't read the image {data['place']}: {error}. Replace or remove it.") from error
     if image.mode.startswith("I;16"):  # `convert` would clip it to white
         return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     return image.convert("RGBA") if "transparency" in image.info else image
