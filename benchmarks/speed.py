@@ -1,6 +1,6 @@
 """evenstep against transformers' Trainer: the same model, rows, global batch, precision and threads.
 
-    python benchmarks/speed.py --data FOLDER [--workloads sst2 ...] [--repeats 3] [--scale 1]
+    python -m benchmarks.speed --data FOLDER [--workloads sst2 ...] [--repeats 3] [--scale 1]
 
 FOLDER holds sst2/train_67349.tsv, sst2/dev.tsv, wikitext2/test.txt and self_instruct/seed_tasks.jsonl.
 Every run is a new process, and the contenders take turns. All of Trainer's settings are tried in the first

@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from accelerate import Accelerator
 from torch import nn
 
+from evenstep.checkpoints import saved_steps
 from evenstep.config import Config
 from evenstep.data.splits import Split, make_source, read, training_splits
 from evenstep.distributed.backend import Backend
@@ -14,7 +16,7 @@ from evenstep.distributed.gathering import from_everyone, on_main
 from evenstep.errors import UserError
 from evenstep.module import TaskModule, build_module
 from evenstep.planning import Planner, Shapes, micro_batch_overhead
-from evenstep.runs import read_model_notes
+from evenstep.runs import read_if_there, read_model_notes
 from evenstep.tasks import task_class
 from evenstep.tasks.base import Task, metric
 
@@ -33,6 +35,9 @@ MAX_GENERATING_EXAMPLES = 64
 def make_task(config: Config) -> Task:
     task: Task = task_class(config.task)(config)
     task.state = read_model_notes(config.model).get("state", {})
+    if config.resume and saved_steps(Path(config.output_dir or "") / "checkpoints"):
+        # Not fitted again: a tokenizer's training, for one, need not come out the same twice.
+        task.state = read_if_there(Path(config.output_dir or "") / "run.json").get("state", {})
     if config.block_size and config.task in (
         "text-classification",
         "chat",

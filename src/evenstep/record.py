@@ -61,6 +61,7 @@ class Record:
             "steps": steps,
             "data": data,
             "versions": versions(),
+            "state": job.task.state_to_save(),
         }
         self.progress = Progress()
         self.lock: BaseFileLock | None = None

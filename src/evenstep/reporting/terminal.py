@@ -15,7 +15,9 @@ from evenstep.errors import printable
 
 logger = logging.getLogger("evenstep")
 
-console = Console(markup=False, highlight=False, emoji=False, force_jupyter=False)
+console = Console(
+    markup=False, highlight=False, emoji=False, force_jupyter=False, force_terminal=sys.stdout.isatty()
+)
 
 SECONDS_BETWEEN_PLAIN_LINES = 10
 

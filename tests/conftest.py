@@ -1,0 +1,42 @@
+import os
+import shlex
+import shutil
+import tempfile
+
+import pytest
+
+# Before any library reads them. With torch_xla installed, nothing may look for a TPU or pick XLA by itself.
+os.environ.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1", USE_TORCH_XLA="0")
+CACHE = os.environ["HF_DATASETS_CACHE"] = tempfile.mkdtemp(prefix="evenstep-cache-")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--train-flags", help='Run the exactness suite on a job of your own: "--task my.py:Mine"'
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "job" in metafunc.fixturenames:
+        from tests.support.jobs import JOBS
+
+        own = metafunc.config.getoption("--train-flags")
+        metafunc.parametrize("job", ["own"] if own else JOBS, indirect=True, scope="module")
+
+
+def pytest_unconfigure():
+    shutil.rmtree(CACHE, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    from tests.support.jobs import Tiny
+
+    return Tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="module")
+def job(request, tiny):
+    """The flags that name a task, its model and its data."""
+    own = request.config.getoption("--train-flags")
+    return shlex.split(own) if own else tiny.job(request.param)

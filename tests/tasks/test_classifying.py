@@ -1,0 +1,175 @@
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from sklearn.metrics import f1_score, mean_squared_error
+
+from evenstep.data.labels import LabelMap, choose_labels
+from evenstep.data.values import ClassName
+from evenstep.errors import UserError
+from tests.support.jobs import WORDS, write_rows
+from tests.support.launch import SHARED, evaluate, train
+
+
+def run_on(tiny, tmp_path, text, *flags):
+    (tmp_path / "rows.csv").write_text(text)
+    data = ["--train_data", tmp_path / "rows.csv", "--eval_data", tmp_path / "rows.csv"]
+    return train(
+        tmp_path / "run",
+        "--model",
+        tiny.model("bert"),
+        *data,
+        "--max_steps",
+        3,
+        "--learning_rate",
+        0.01,
+        *flags,
+    )
+
+
+def own_losses(run, texts, labels, pairs=None):
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(run.folder / "model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(run.folder / "model")
+    inputs = [
+        tokenizer(text, pair, return_tensors="pt") for text, pair in zip(texts, pairs or [None] * len(texts))
+    ]
+    return [model(**one, labels=torch.tensor([label])).loss.item() for one, label in zip(inputs, labels)]
+
+
+def test_a_pair_with_fractions_is_a_regression(tiny, tmp_path):
+    firsts, seconds, scores = (
+        WORDS[:6],
+        [" ".join(WORDS[:i]) for i in range(1, 7)],
+        [0.5, 1.0, 2.25, 3.0, 4.5, 5.0],
+    )
+    rows = "".join(f"{a},{b},{score}\n" for a, b, score in zip(firsts, seconds, scores))
+    run = run_on(tiny, tmp_path, "sentence1,sentence2,score\n" + rows).ok()
+    assert [line["loss"] for line in run.predictions] == pytest.approx(
+        own_losses(run, firsts, scores, seconds), rel=1e-4
+    )
+    assert run.metrics["mse"] == pytest.approx(
+        mean_squared_error(scores, [line["prediction"] for line in run.predictions])
+    )
+    assert "pearson" in run.metrics
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "flags"),
+    [
+        ("label", ["a|c", "b", "a|b|c", "c"], ["--label_separator", "|"]),
+        ("label", ["\"['a', 'c']\"", "['b']", "\"['a', 'b', 'c']\"", "['c']"], []),
+        ("a,b,c", ["1,0,1", "0,1,0", "1,1,1", "0,0,1"], ["--label_column", "a,b,c"]),
+    ],
+)
+def test_multi_label_in_each_spelling(tiny, tmp_path, header, cells, flags):
+    run = run_on(
+        tiny, tmp_path, f"text,{header}\n" + "".join(f"{w},{c}\n" for w, c in zip(WORDS, cells)), *flags
+    ).ok()
+    present = [[1.0, 0, 1], [0, 1.0, 0], [1.0, 1, 1], [0, 0, 1.0]]
+    assert [line["label"] for line in run.predictions] == [["a", "c"], ["b"], ["a", "b", "c"], ["c"]]
+    assert [line["loss"] for line in run.predictions] == pytest.approx(
+        own_losses(run, WORDS[:4], present), rel=1e-4
+    )
+    predicted = [[name in line["prediction"] for name in "abc"] for line in run.predictions]
+    assert run.metrics["f1"] == pytest.approx(f1_score(present, predicted, average="macro", zero_division=0))
+    assert run.metrics["targets"] == 4
+
+
+def test_a_word_among_fractions_is_refused_with_its_line(tiny, tmp_path):
+    run_on(tiny, tmp_path, "text,score\nsun,0.5\nrain,n/a\nhill,2\n").refused(
+        "line 3", "n/a", "--problem_type"
+    )
+
+
+def test_numbers_as_classes_keep_their_values(tiny, tmp_path):
+    run = run_on(tiny, tmp_path, "text,label\nsun,10\nrain,2\nhill,1.0\nroad,1\n").ok()
+    assert [line["label"] for line in run.predictions] == [10, 2, 1, 1]
+    assert json.loads((run.folder / "model/config.json").read_text())["id2label"] == {
+        "0": "1",
+        "1": "2",
+        "2": "10",
+    }
+
+
+def test_whole_numbers_index_a_models_classes_unless_those_are_numbers():
+    assert [LabelMap(["NEG", "POS"]).find(label) for label in (1, "NEG", ClassName("good", 1), 2)] == [
+        1,
+        0,
+        1,
+        None,
+    ]
+    assert [LabelMap(["1", "2", "3"]).find(label) for label in (1, 3, 0)] == [0, 2, None]
+    assert choose_labels({0, 1}, None, ["NEG", "POS"]) == ["NEG", "POS"]
+    assert choose_labels({"b", "a"}, None, ["NEG", "POS"]) == ["a", "b"]
+    with pytest.raises(UserError, match="only by case"):
+        LabelMap(["good", "bad"]).number("Good", {})
+
+
+def test_labels_that_differ_by_case_are_reported_and_markup_is_shown_as_typed(tiny, tmp_path):
+    run = run_on(tiny, tmp_path, "text,label\nsun,[bold]\nrain,[Bold]\nhill,<script>\n").ok()
+    assert "'[Bold]', '[bold]' differ only by case" in run.output and "<script>" in run.output
+    page = (run.folder / "report.html").read_text()
+    assert "&lt;script&gt;" in page and "<script>" not in page and "[bold]" in page
+    card = (run.folder / "model/README.md").read_text()
+    assert "rows.csv" in card and str(tmp_path) not in card and f"{run.metrics['accuracy']:.4f}" in card
+
+
+@pytest.mark.skipif(not SHARED.exists(), reason="needs the awkward files beside the checkout")
+def test_an_unseen_label_is_refused_with_its_line(tiny, tmp_path):
+    flags = ["--model", tiny.model("bert"), "--train_data", SHARED / "inputs/clean.csv", "--max_steps", 1]
+    run = train(tmp_path / "run", *flags).ok()
+    unseen = evaluate(
+        tmp_path / "out", "--model", run.folder, "--eval_data", SHARED / "inputs/unseen-label.csv"
+    )
+    unseen.refused("neutral", "line 8")
+
+
+@pytest.mark.parametrize("merge", [False, True])
+def test_a_lora_classifier_keeps_its_head_and_labels(tiny, tmp_path, merge):
+    rows = write_rows(
+        tmp_path / "rows.jsonl", [{"text": w, "label": "wxyz"[i % 4]} for i, w in enumerate(WORDS)]
+    )
+    flags = [
+        "--model",
+        tiny.model("bert"),
+        "--train_data",
+        rows,
+        "--eval_data",
+        rows,
+        "--learning_rate",
+        0.02,
+    ]
+    run = train(tmp_path / "run", *flags, "--lora", "--merge_lora", merge).ok()
+    assert (run.folder / "model/adapter_config.json").exists() != merge
+    assert evaluate(tmp_path / "out", "--model", run.folder).ok().metrics == pytest.approx(
+        run.metrics, rel=1e-4
+    )
+
+
+@pytest.mark.parametrize("processes", [1, 3])
+def test_a_resnet_trains_when_a_batch_or_a_process_has_one_row(tiny, tmp_path, processes):
+    flags = [
+        *tiny.job("image-classification"),
+        "--model",
+        tiny.model("resnet"),
+        "--image_size",
+        28,
+        "--batch_size",
+        5,
+    ]
+    run = train(tmp_path, *flags, "--logging_steps", 1, processes=processes).ok()
+    assert [line["examples"] for line in run.steps[:3]] == [5, 5, 1]
+    assert all(0 < line["grad_norm"] < 1e4 for line in run.steps)
+    images = sorted(map(str, tiny.data("image-classification", 7, 1).rglob("*.png")))
+    classify = transformers.pipeline("image-classification", tmp_path / "model", device="cpu")
+    for line, scores in zip(run.predictions, classify(images), strict=True):
+        score = next(one["score"] for one in scores if one["label"] == line["label"])
+        assert line["loss"] == pytest.approx(-torch.tensor(score).log().item(), rel=1e-4)
+
+
+def test_a_broken_image_is_named_from_a_loader_worker(tiny, tmp_path):
+    images = shutil.copytree(tiny.data("image-classification", 11), tmp_path / "images")
+    (images / "red/2.png").write_bytes(b"not a picture")
+    train(tmp_path / "run", *tiny.job("image-classification"), "--train_data", images).refused("red/2.png")

@@ -1,0 +1,86 @@
+"""Every `sh` block of the README and the docs is run, in a copy of the checkout.
+
+A `console` block needs special hardware, data of its own or an installation, and only its flags are checked.
+"""
+
+import re
+import shlex
+import shutil
+import sys
+
+import pytest
+
+from docs.make_flags import flags_page
+from evenstep.flags import read_config
+from tests.support.launch import ROOT, Group, run_script, shell
+
+PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")])
+QUICK = ["--max_steps", "1", "--batch_size", "2", "--max_new_tokens", "4"]
+
+
+def commands(page, kind):
+    blocks = re.findall(rf"```{kind}\n(.*?)```", page.read_text(), re.DOTALL)
+    lines = [line for block in blocks for line in block.replace("\\\n", " ").splitlines()]
+    return [words for line in lines if (words := shlex.split(line, comments=True))]
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    for name in ("accelerate_configs", "examples", "recipes"):
+        shutil.copytree(ROOT / name, tmp_path / name)
+    for name in ("train.py", "eval.py"):
+        shutil.copy(ROOT / name, tmp_path)
+    reviews = (ROOT / "src/evenstep/samples/reviews.csv").read_text().splitlines(keepends=True)
+    (tmp_path / "my.csv").write_text("".join(reviews[:41]))
+    (tmp_path / "new.txt").write_text("Lovely soup.\nA cold and noisy room.\n")
+    return tmp_path
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page, "sh")], ids=lambda page: page.stem)
+def test_the_commands_of_a_page_run_in_order(page, checkout):
+    for name, code in re.findall(r"```python\n# (\w+\.py)\n(.*?)```", page.read_text(), re.DOTALL):
+        (checkout / name).write_text(code)
+    for words in commands(page, "sh"):
+        if "train.py" in words and "--max_steps" not in words and "--resume" not in words:
+            words += QUICK
+        if words[0] == "python":
+            result = Group(run_script, *words[1:], cwd=checkout).wait(timeout=400)
+        else:
+            result = shell(*words, cwd=checkout)
+        assert result.status == 0, f"{shlex.join(words)}\n{result.output}"
+
+
+def test_the_other_commands_use_flags_that_exist():
+    checked = 0
+    for words in (words for page in PAGES for words in commands(page, "console")):
+        for script in {"train.py", "eval.py"} & set(words):
+            checked += bool(read_config(script.removesuffix(".py"), words[words.index(script) + 1 :]))
+    assert checked >= 5
+
+
+def test_every_recipe_is_run_by_a_page():
+    run = {word for page in PAGES for words in commands(page, "sh") for word in words}
+    assert {f"recipes/{recipe.name}" for recipe in ROOT.glob("recipes/*.yaml")} <= run
+
+
+def test_the_flags_page_is_up_to_date():
+    assert (ROOT / "docs/flags.md").read_text() == flags_page(), "run: make docs"
+
+
+def test_links_lead_to_files():
+    for page in PAGES:
+        for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
+            assert (page.parent / link).exists(), f"{page.name}: {link}"
+
+
+def test_a_built_wheel_runs_the_default_job_outside_the_checkout(tmp_path):
+    source = shutil.copytree(
+        ROOT / "src", tmp_path / "source/src", ignore=shutil.ignore_patterns("*.egg-info")
+    ).parent
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    shell(sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", source).ok()
+    command = ["accelerate", "launch", "-m", "evenstep.train", "--max_steps", 2]
+    run = shell(*command, cwd=tmp_path, env={"PYTHONPATH": str(tmp_path / "site")}).ok()
+    assert "sample:reviews.csv" in run.output and "-m evenstep.eval --model runs/" in run.output
+    assert len(list(tmp_path.glob("runs/*/report.html"))) == 1

@@ -1,0 +1,67 @@
+"""The promise, for every task: how a step is cut, and over how many processes, changes nothing.
+
+For a task of your own:  pytest tests/test_exactness.py --train-flags "--task my.py:Mine --train_data ..."
+"""
+
+import numpy as np
+import pytest
+import torch
+
+from evenstep.data.splits import make_source, read, training_splits
+from evenstep.flags import read_config
+from evenstep.job import make_task
+from evenstep.module import build_module, train_mode
+from tests.support.jobs import EXACT, assert_same_predictions, assert_same_run
+from tests.support.launch import evaluate, train
+
+STEPS, BATCH = 5, 5
+FLAGS = (*EXACT, "--batch_size", BATCH, "--max_steps", STEPS)
+
+
+@pytest.fixture(scope="module")
+def alone(job, tmp_path_factory):
+    return train(tmp_path_factory.mktemp("alone"), *job, *FLAGS).ok()
+
+
+def test_one_process_matches_a_plain_torch_loop(job, alone):
+    """The plain loop takes one example at a time, so it knows no padding, no planner and no fast path."""
+    task = make_task(read_config("train", map(str, [*job, *FLAGS])))
+    trained = make_task(read_config("eval", ["--model", str(alone.folder)]))
+    rows = read(task, make_source(task, "train"))
+    task.state = trained.state or task.fit(rows.rows)
+    examples = training_splits(task, rows)[0].examples.with_targets()
+    module = build_module(task)
+    train_mode(module)
+    optimizer = torch.optim.SGD(module.parameters(), lr=0.05)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: 1 - done / STEPS)
+    orders = [np.random.RandomState([42, epoch]).permutation(len(examples)) for epoch in range(STEPS)]
+    batches = [
+        (e, order[i : i + BATCH]) for e, order in enumerate(orders) for i in range(0, len(order), BATCH)
+    ]
+
+    assert len(alone.steps) == STEPS
+    for line, (epoch, batch) in zip(alone.steps, batches):
+        loaded = [task.load(examples.data[i], np.random.default_rng([42, epoch, i])) for i in batch]
+        sums = [sum(module(task.collate([data], None), 1).values()) for data in loaded]
+        loss = torch.cat(sums).sum() / examples.targets[batch].sum()
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(module.parameters(), 1.0)
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+        assert (line["loss"], line["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-4)
+    torch.testing.assert_close(build_module(trained).state_dict(), module.state_dict(), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("processes", "cut"),
+    [(2, ["--max_micro_batch_size", 2, "--gradient_checkpointing"]), (3, [])],
+    ids=["2 processes, cut finer", "3 processes"],
+)
+def test_any_layout_gives_the_same_run(job, alone, tmp_path, processes, cut):
+    assert_same_run(train(tmp_path, *job, *FLAGS, *cut, processes=processes), alone)
+
+
+def test_eval_needs_only_the_run_folder_from_any_directory(job, alone, tmp_path):
+    flags = ["--model", alone.folder, "--max_micro_batch_size", 1, "--fast_paths", "false"]
+    assert_same_predictions(evaluate(tmp_path, *flags, cwd=tmp_path).ok(), alone)

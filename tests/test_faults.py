@@ -1,0 +1,135 @@
+"""Memory that runs out, gradients that aren't finite, processes that fail and disks that fill."""
+
+import signal
+import time
+
+import pytest
+
+from evenstep.checkpoints import saved_steps, verified
+from tests.support import faults
+from tests.support.jobs import EXACT, assert_identical_weights, assert_same_run, write_rows
+from tests.support.launch import start, train, wait_until
+
+
+@pytest.fixture(scope="module")
+def flags(tiny):
+    return [*tiny.job("causal-lm", 31), *EXACT, "--batch_size", 12, "--max_steps", 6]
+
+
+@pytest.fixture(scope="module")
+def healthy(flags, tmp_path_factory):
+    return train(tmp_path_factory.mktemp("healthy"), *flags).ok()
+
+
+@pytest.mark.parametrize(
+    ("processes", "where"), [(1, "forward"), (1, "backward"), (2, "forward"), (2, "backward")]
+)
+def test_out_of_memory_on_one_process_leaves_the_gradient_unchanged(
+    flags, healthy, tmp_path, processes, where
+):
+    # With a cap of 4 and a failure above 3, the failing backward pass isn't the one that synchronizes.
+    hooks = [faults.out_of_memory(above=3, process=processes - 1, where=where)]
+    run = train(tmp_path, *flags, "--max_micro_batch_size", 4, processes=processes, hooks=hooks)
+    assert_same_run(run, healthy)
+    assert f"Process {processes - 1} ran out of memory" in run.output
+
+
+def test_the_memory_limit_is_remembered(tiny, tmp_path):
+    flags = [*tiny.job("coordinates-example", 40), "--max_steps", 10]
+    run = train(tmp_path, *flags, hooks=[faults.out_of_memory(above=4)]).ok()
+    assert run.output.count("ran out of memory") == 1
+
+
+@pytest.mark.parametrize(
+    "hooks",
+    [
+        [faults.out_of_memory(above=0, process=0)],
+        [faults.out_of_memory(above=1, process=0, where="backward")],
+        [faults.fsdp_on_cpu(), faults.out_of_memory(above=1, process=0)],
+    ],
+    ids=["one example", "in the all-reduce", "under FSDP"],
+)
+def test_out_of_memory_past_mending_names_the_flag(flags, tmp_path, hooks):
+    run = start("train.py", tmp_path, *flags, processes=2, hooks=hooks).wait(timeout=60)
+    assert run.status != 0 and "--max_micro_batch_size" in run.output and "--max_length" in run.output
+
+
+def test_a_gradient_that_is_not_finite_is_skipped_by_all(tiny, tmp_path):
+    resnet = [*tiny.job("image-classification"), "--model", tiny.model("resnet"), "--image_size", 64]
+    flags = [*resnet, "--lr_scheduler_type", "constant", "--logging_steps", 1]
+    run = train(
+        tmp_path / "a", *flags, "--max_steps", 3, processes=2, hooks=[faults.nan_in_steps({3}, process=1)]
+    )
+    assert_identical_weights(run, train(tmp_path / "b", *flags, "--max_steps", 2, processes=2).ok())
+    assert [line.get("skipped", False) for line in run.steps] == [False, False, True]
+    assert "NaN" not in (run.folder / "log.jsonl").read_text()
+
+
+def test_several_such_steps_in_a_row_stop_the_run(flags, tmp_path):
+    hooks = [faults.nan_in_steps({2, *range(4, 99)}, process=1)]
+    run = train(tmp_path, *flags, "--max_steps", 50, processes=2, hooks=hooks)
+    assert run.status == 1 and run.output.count("not finite (NaN or infinite) in 5 steps in a row") == 1
+    assert run.steps[-1]["step"] == 8 and not (tmp_path / "model").exists()
+
+
+def test_weights_that_overflow_are_not_saved(flags, tmp_path):
+    run = train(tmp_path, *flags, "--learning_rate", 3e38, "--weight_decay", 100, "--save_steps", 1)
+    assert run.status == 1 and "no longer finite" in run.output and not saved_steps(tmp_path / "checkpoints")
+
+
+@pytest.mark.parametrize(
+    ("hooks", "shown"),
+    [
+        ([faults.raise_in_step(4, process=1)], "ZeroDivisionError: the planted error"),
+        ([faults.signal_in_step(4, signal.SIGKILL, process=1)], ""),
+        ([faults.disk_full_from_step(4)], "File too large"),
+        ([faults.fsdp_on_cpu(), faults.disk_full_from_step(4)], "File too large"),
+    ],
+    ids=["raises", "dies", "full disk", "full disk under FSDP"],
+)
+def test_a_failure_ends_the_job_and_leaves_the_last_checkpoint(flags, healthy, tmp_path, hooks, shown):
+    flags = [*flags, "--save_steps", 2, "--save_total_limit", 1]
+    run = start("train.py", tmp_path, *flags, processes=2, hooks=hooks).wait(timeout=60)
+    assert run.status != 0 and shown in run.output, run.output
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-2"]
+    assert verified(tmp_path / "checkpoints/step-2")["progress"]["step"] == 2
+    assert_same_run(train(tmp_path, "--resume"), healthy)
+
+
+def test_two_live_runs_cannot_share_a_folder(flags, tmp_path):
+    flags = [*flags, "--max_steps", 5000, "--resume"]
+    first = start("train.py", tmp_path, *flags, hooks=[faults.seconds_per_example([0.01])])
+    try:
+        wait_until((tmp_path / "log.jsonl").exists)
+        train(tmp_path, *flags).refused("Another live run", "--output_dir")
+    finally:
+        first.processes[0].terminate()
+    assert first.wait().status == 128 + signal.SIGTERM
+
+
+def test_signals_that_arrive_a_second_apart_leave_one_whole_checkpoint(flags, tmp_path):
+    group = start(
+        "train.py",
+        tmp_path,
+        *flags,
+        "--max_steps",
+        5000,
+        processes=2,
+        hooks=[faults.seconds_per_example([0.1, 0.1])],
+    )
+    wait_until(lambda: (tmp_path / "log.jsonl").exists() and (tmp_path / "log.jsonl").stat().st_size)
+    for process in reversed(group.processes):
+        process.terminate()
+        time.sleep(1)
+    assert "To go on" in group.wait(timeout=60).output
+    (step,) = saved_steps(tmp_path / "checkpoints")
+    assert verified(tmp_path / f"checkpoints/step-{step}")
+
+
+def test_a_mistake_is_reported_once_by_several_processes(tiny, tmp_path):
+    held = write_rows(
+        tmp_path / "held.jsonl", [{"text": "sun", "label": "red"}, {"text": "rain", "label": "mauve"}]
+    )
+    run = train(tmp_path / "run", *tiny.job("text-classification"), "--eval_data", held, processes=3)
+    run.refused("mauve", "line 2", "'blue', 'green', 'red'")
+    assert not run.folder.exists()

@@ -1,0 +1,93 @@
+import itertools
+import math
+import random
+
+import pytest
+
+from evenstep.planning import Planner, Shapes, micro_batch_overhead
+
+
+def random_case(rng):
+    longest = rng.choice([1, 5, 60, 2000])
+    lengths = [
+        math.ceil(longest * rng.random() ** rng.choice([1, 4])) or 1 for _ in range(rng.randint(1, 150))
+    ]
+    planner = Planner(
+        processes=rng.choice([1, 2, 3, 7, 16]),
+        overhead=rng.choice([0.5, 64, 1e6]),
+        max_examples=rng.choice([1, 2, 9, math.inf]),
+        max_tokens=rng.choice([1, 100, 5000, math.inf]),
+        packed=rng.random() < 0.4,
+        lockstep=rng.random() < 0.3,
+    )
+    speeds = [rng.uniform(0.05, 3) for _ in range(planner.processes)] if rng.random() < 0.5 else None
+    if rng.random() < 0.2:
+        planner.shapes = Shapes.choose(lengths, max(lengths), rng.randint(1, 8), planner.processes)
+    return lengths, planner, [planner.plan(lengths, process, speeds) for process in range(planner.processes)]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_every_example_is_used_once_within_the_limits(seed):
+    rng = random.Random(seed)
+    for _ in range(100):
+        lengths, planner, plans = random_case(rng)
+        cuts = [cut for plan in plans for cut in plan]
+        assert sorted(member for cut in cuts for member in cut.members) == list(range(len(lengths)))
+        assert all(plans) and all(cut.size >= max(1, len(cut.members)) for cut in cuts)
+        if planner.lockstep or planner.shapes:
+            assert len({len(plan) for plan in plans}) == 1
+        for cut in cuts:
+            own = [lengths[member] for member in cut.members]
+            if planner.shapes:
+                assert cut.size == planner.shapes.size and cut.length in planner.shapes.lengths
+                assert max(own, default=0) <= cut.length
+            else:
+                assert len(own) <= planner.max_examples
+                assert len(own) <= 1 or planner.tokens(own) <= planner.max_tokens
+        if not (planner.lockstep or planner.shapes):
+            for plan in plans:
+                tokens = [planner.tokens([lengths[member] for member in cut.members]) for cut in plan]
+                assert tokens[-1] == min(tokens)
+
+
+def cost(planner, lengths, groups):
+    return sum(planner.overhead + planner.tokens([lengths[i] for i in group]) for group in groups)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_cut_is_the_cheapest_there_is(seed):
+    rng = random.Random(seed)
+    lengths = sorted((rng.randint(1, 200) for _ in range(9)), reverse=True)
+    planner = Planner(overhead=rng.choice([10, 60, 300]))
+    every_cut = (
+        [range(a, b) for a, b in itertools.pairwise([0, *places, 9])]
+        for count in range(9)
+        for places in itertools.combinations(range(1, 9), count)
+    )
+    planned = [cut.members for cut in planner.plan(lengths, 0)]
+    assert cost(planner, lengths, planned) == min(cost(planner, lengths, groups) for groups in every_cut)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("speeds", [[1, 1, 1, 1], [2, 1], [1, 3, 1]])
+def test_processes_finish_together(packed, speeds):
+    rng = random.Random(0)
+    lengths, planner = [rng.randint(5, 200) for _ in range(256)], Planner(len(speeds), packed=packed)
+    times = [
+        cost(planner, lengths, [cut.members for cut in planner.plan(lengths, process, speeds)]) / speed
+        for process, speed in enumerate(speeds)
+    ]
+    assert max(times) < 1.1 * min(times)
+
+
+def test_a_small_batch_is_cut_on_a_cpu_and_not_on_a_gpu():
+    lengths = [50, 48, *[12] * 30]
+    plans = {
+        d: Planner(overhead=micro_batch_overhead(d, 67e6, 43e6)).plan(lengths, 0) for d in ("cpu", "cuda")
+    }
+    assert (len(plans["cpu"]), len(plans["cuda"])) == (2, 1)
+
+
+def test_a_second_shape_is_allowed_only_if_it_will_be_used_often():
+    assert Shapes.choose([20] * 999 + [500], 500, size=8, processes=1).lengths == (24, 500)
+    assert Shapes.choose([20, 500] * 500, 500, size=8, processes=1).lengths == (500,)

@@ -1,0 +1,209 @@
+"""Real signals and kills, then --resume."""
+
+import json
+import shutil
+import signal
+
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
+
+from benchmarks.soak import soak
+from tests.support import faults
+from tests.support.jobs import assert_identical_weights, assert_same_steps, write_rows
+from tests.support.launch import ROOT, evaluate, read_lines, train
+
+EPOCH = 4  # steps: 19 rows in batches of 5
+
+
+@pytest.fixture(scope="module")
+def flags(tiny):
+    return [
+        *tiny.job("causal-lm", 19),
+        "--batch_size",
+        5,
+        "--learning_rate",
+        0.01,
+        "--logging_steps",
+        1,
+        "--resume",
+    ]
+
+
+@pytest.fixture(scope="module")
+def unbroken(flags, tmp_path_factory):
+    return train(tmp_path_factory.mktemp("unbroken"), *flags).ok()
+
+
+def stop(folder, flags, step, number=signal.SIGTERM, processes=1):
+    hooks = [faults.signal_in_step(step, number, process=processes - 1)]
+    run = train(folder, *flags, processes=processes, hooks=hooks)
+    assert run.status == 128 + number, run.output
+    assert run.output.count(f"--resume --output_dir {folder}") == 1
+    assert (folder / f"checkpoints/step-{step}").is_dir()
+    return run
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+@pytest.mark.parametrize("processes", [1, 3])
+def test_stopped_anywhere_and_resumed_the_weights_are_identical(flags, unbroken, tmp_path, processes):
+    reference = unbroken if processes == 1 else train(tmp_path / "whole", *flags, processes=3).ok()
+    stops = {
+        2: signal.SIGTERM,
+        EPOCH: signal.SIGUSR1,
+        2 * EPOCH + 1: signal.SIGINT,
+        2 * EPOCH + 3: signal.SIGTERM,
+    }
+    for step, number in stops.items():
+        stop(tmp_path / "run", flags, step, number, processes)
+    run = train(tmp_path / "run", "--resume", processes=processes)
+    assert_identical_weights(run, reference)
+    assert [line["loss"] for line in run.steps] == [line["loss"] for line in reference.steps]
+    if processes == 3:  # the masks differ by layout, which shows that dropout was on
+        assert run.steps[0]["loss"] != pytest.approx(unbroken.steps[0]["loss"], rel=1e-4)
+
+
+def test_resumed_on_2_then_3_then_1_processes_the_losses_are_the_same(flags, tmp_path):
+    flags = [*flags, "--dropout", 0]
+    stop(tmp_path / "run", flags, 3, processes=2)
+    stop(tmp_path / "run", flags, 7, processes=3)
+    run = train(tmp_path / "run", *flags).ok()
+    assert_same_steps(run, train(tmp_path / "whole", *flags).ok())
+    assert "lm_head.weight" not in run.weights  # still tied
+
+
+@pytest.mark.parametrize("job_name", ["lora", "translation-example", "resnet"])
+def test_adapters_fitted_state_and_batchnorm_resume_too(tiny, tmp_path, job_name):
+    resnet = [*tiny.job("image-classification"), "--model", tiny.model("resnet"), "--image_size", 28]
+    flags = [*(resnet if job_name == "resnet" else tiny.job(job_name)), "--max_steps", 4, "--resume"]
+    stop(tmp_path / "run", flags, 2)
+    assert_identical_weights(train(tmp_path / "run", *flags), train(tmp_path / "whole", *flags).ok())
+
+
+def test_after_a_kill_no_step_is_doubled_in_the_log_or_in_tensorboard(flags, unbroken, tmp_path):
+    flags = [*flags, "--save_steps", 3, "--eval_steps", 2]
+    assert train(tmp_path, *flags, hooks=[faults.signal_in_step(9, signal.SIGKILL)]).status == -9
+    with (tmp_path / "log.jsonl").open("a") as log:
+        log.write('{"step": 9, "lo')
+    run = train(tmp_path, *flags)
+    assert_identical_weights(run, unbroken)
+    assert "step-6" in run.output
+    assert [line["step"] for line in run.steps] == list(range(1, 13))
+    assert [line["step"] for line in run.log if "eval_loss" in line] == list(range(2, 13, 2))
+    events = [event for file in tmp_path.rglob("events.out.*") for event in EventFileLoader(str(file)).Load()]
+    assert [event.step for event in events for value in event.summary.value if value.tag == "loss"] == list(
+        range(1, 13)
+    )
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["step-12", "step-9"]
+
+
+@pytest.mark.parametrize("damage", ["flipped bit", "missing file", "changed state"])
+def test_a_damaged_checkpoint_is_passed_over_and_named(flags, unbroken, tmp_path, damage):
+    stop(tmp_path, [*flags, "--save_steps", 3], 5)
+    newest = tmp_path / "checkpoints/step-5"
+    (tensors,) = newest.glob("*.distcp")
+    if damage == "flipped bit":
+        content = bytearray(tensors.read_bytes())
+        content[len(content) // 2] ^= 1
+        tensors.write_bytes(content)
+    elif damage == "missing file":
+        tensors.unlink()
+    else:
+        (newest / "state.json").write_text(
+            (newest / "state.json").read_text().replace('"step": 5', '"step": 4')
+        )
+    run = train(tmp_path, *flags)
+    assert_identical_weights(run, unbroken)
+    assert "step-5 is damaged" in run.output and "step-3" in run.output
+
+
+def test_checkpoints_are_also_saved_by_time(flags, tmp_path):
+    hooks = [faults.signal_in_step(4, signal.SIGKILL, process=1)]
+    train(tmp_path, *flags, "--save_minutes", 1e-6, processes=2, hooks=hooks)
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["step-2", "step-3"]
+
+
+def test_a_finished_run_is_left_alone_and_can_be_made_longer(flags, unbroken, tmp_path):
+    folder = shutil.copytree(unbroken.folder, tmp_path / "run")
+    before = snapshot(folder)
+    assert "is finished" in train(folder, *flags).ok().output
+    train(folder, *flags, "--num_train_epochs", 2).refused("12 steps", "only 8")
+    train(folder, *flags[:-1]).refused("already holds a run", "--resume")
+    assert snapshot(folder) == before
+    longer = train(folder, *flags, "--num_train_epochs", 4).ok()
+    assert "schedule is recomputed" in longer.output
+    assert longer.steps[:12] == unbroken.steps and len(longer.steps) == 16
+    assert longer.steps[12]["learning_rate"] == pytest.approx(0.01 * 4 / 16)
+
+
+def test_changed_settings_and_data_are_refused_but_moved_data_is_not(tiny, flags, unbroken, tmp_path):
+    folder, rows = tmp_path / "run", read_lines(tiny.data("causal-lm", 19))
+    stop(folder, flags, 2)
+    before = snapshot(folder)
+    train(folder, *flags, "--batch_size", 4, "--seed", 1).refused(
+        "--batch_size was 5 and is now 4", "--seed was 42"
+    )
+    edited = write_rows(tmp_path / "edited.jsonl", [*rows[:-1], {"text": "salt"}])
+    train(folder, *flags, "--train_data", edited).refused("training data has changed")
+    assert snapshot(folder) == before
+    assert_identical_weights(
+        train(folder, *flags, "--train_data", write_rows(tmp_path / "moved.jsonl", rows)), unbroken
+    )
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_early_stopping_keeps_the_best_model_also_across_a_resume(tiny, tmp_path, processes):
+    flags = [
+        *tiny.job("causal-lm"),
+        "--learning_rate",
+        0.03,
+        "--max_steps",
+        60,
+        "--eval_steps",
+        2,
+        "--resume",
+    ]
+    flags += ["--early_stopping_patience", 3, "--save_total_limit", 1]
+    whole = train(tmp_path / "whole", *flags, processes=processes).ok()
+    losses = {line["step"]: line["eval_loss"] for line in whole.log if "eval_loss" in line}
+    best = min(losses, key=losses.get)
+    assert max(losses) == best + 3 * 2 < 60
+    assert whole.metrics["loss"] == losses[best]
+    assert evaluate(tmp_path / "again", "--model", whole.folder).ok().metrics["loss"] == pytest.approx(
+        losses[best]
+    )
+    stop(tmp_path / "run", flags, best + 3, processes=processes)
+    assert_identical_weights(train(tmp_path / "run", *flags, processes=processes), whole)
+
+
+def test_kill_9_at_random_moments():
+    assert soak(kills=6, seed=0)["kills"] == 6
+
+
+@pytest.fixture
+def format_1(tmp_path):
+    """Made by the first release, and never to be made again: it stands for what users have stored."""
+    return shutil.copytree(ROOT / "tests/fixtures/format_1", tmp_path / "format_1")
+
+
+def test_a_run_folder_of_format_1_evaluates_and_resumes(format_1, tmp_path):
+    stored = json.loads((format_1 / "finished/metrics.json").read_text())
+    assert evaluate(tmp_path / "out", "--model", "finished", cwd=format_1).ok().metrics == pytest.approx(
+        stored, rel=1e-4
+    )
+    resumed = train(format_1 / "stopped", "--resume", cwd=format_1).ok()
+    assert "step-2" in resumed.output
+    assert_same_steps(resumed, type(resumed)(0, "", format_1 / "finished"))
+    assert all(torch.isfinite(weight).all() for weight in resumed.weights.values())
+
+
+@pytest.mark.parametrize("file", ["checkpoints/step-2/state.json", "run.json"])
+def test_a_newer_format_is_refused_and_left_alone(format_1, file):
+    path = format_1 / "stopped" / file
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2}))
+    before = snapshot(format_1)
+    train(format_1 / "stopped", "--resume", cwd=format_1).refused("format 2", "Upgrade")
+    assert snapshot(format_1) == before

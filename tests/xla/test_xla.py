@@ -1,0 +1,153 @@
+"""The real XLA path, on XLA's CPU device. `make test-xla` builds the environment that these need."""
+
+import importlib.util
+import json
+import re
+import shutil
+import sys
+
+import pytest
+import torch
+
+from tests.support import faults
+from tests.support.jobs import (
+    BUILT_IN,
+    EXACT,
+    assert_same_predictions,
+    assert_same_run,
+    assert_same_steps,
+    write_rows,
+)
+from tests.support.launch import ROOT, Result, launcher, shell, train
+
+pytestmark = pytest.mark.skipif(
+    not importlib.util.find_spec("torch_xla"), reason="needs torch_xla: make test-xla"
+)
+
+ON_XLA = {"USE_TORCH_XLA": "1", "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+SHORT = (*EXACT, "--batch_size", 5, "--max_steps", 4)
+
+
+def on_xla(folder, jobs, replicas=1, launch=()):
+    """`jobs` maps a name to a script and its flags."""
+    listed = [[name, *map(str, [*job, "--output_dir", folder / name])] for name, job in jobs.items()]
+    (folder / "jobs.json").write_text(json.dumps(listed))
+    command = launcher("tpu", *launch, "tests/support/xla_jobs.py", folder / "jobs.json")
+    if replicas > 1:
+        command[:1] = [sys.executable, "-m", "tests.support.replicas", replicas]
+    output = shell(*command, env=ON_XLA).ok().output
+    assert f"{replicas} x XLA" in output
+    return {name: Result(0, output, folder / name) for name in jobs}
+
+
+def compiles(run):
+    return int(re.search(rf"{run.folder.name} took (\d+) compiles", run.output)[1])
+
+
+def test_every_task_matches_the_cpu_and_decoding_compiles_nothing(tiny, tmp_path):
+    jobs = {name: [*tiny.job(name), *SHORT] for name in (*BUILT_IN, "lora")}
+    jobs["seq2seq"] += ["--gradient_checkpointing"]
+    again = {
+        f"again-{name}": ["eval", "--model", tmp_path / name] for name in ("seq2seq", "text-classification")
+    }
+    runs = on_xla(tmp_path, {name: ["train", *flags] for name, flags in jobs.items()} | again)
+    for name, flags in jobs.items():
+        assert_same_run(runs[name], train(tmp_path / f"cpu-{name}", *flags).ok())
+    for name in again:
+        assert_same_predictions(runs[name], runs[name.removeprefix("again-")])
+    assert compiles(runs["again-seq2seq"]) <= 1
+
+
+def test_200_steps_of_uneven_text_take_few_compiles_and_checkpoints_move_both_ways(tiny, tmp_path):
+    rows = [{"text": "sun rain " * (30 if n % 97 == 0 else 1 + n % 9)} for n in range(301)]
+    long = [
+        *tiny.job("causal-lm"),
+        "--train_data",
+        write_rows(tmp_path / "rows.jsonl", rows),
+        "--max_steps",
+        200,
+    ]
+    moving = [
+        *tiny.job("causal-lm"),
+        "--dropout",
+        0,
+        "--learning_rate",
+        0.01,
+        "--logging_steps",
+        1,
+        "--resume",
+    ]
+    moving += ["--save_steps", 2]
+    assert train(tmp_path / "moving", *moving, hooks=[faults.signal_in_step(2)]).status == 143
+    runs = on_xla(tmp_path, {"long": ["train", *long, "--logging_steps", 1], "moving": ["train", *moving]})
+
+    counts = [line["compiles"] for line in runs["long"].steps]
+    assert len(counts) == 200 and counts[-1] <= 12 and counts[99] == counts[-1], counts
+    assert len({line["padded_tokens"] for line in runs["long"].steps}) == 2
+    whole = train(tmp_path / "whole", *moving).ok()
+    assert_same_steps(runs["moving"], whole)
+    # Back to the CPU, from the checkpoint that XLA wrote at step 4.
+    shutil.rmtree(tmp_path / "moving/checkpoints/step-6")
+    facts = tmp_path / "moving/run.json"
+    facts.write_text(json.dumps(json.loads(facts.read_text()) | {"finished": False}))
+    back = train(tmp_path / "moving", *moving).ok()
+    assert "step-4" in back.output
+    assert_same_steps(back, whole)
+
+
+@pytest.mark.parametrize("replicas", [2, 4])
+def test_replicas_match_one_cpu_process(tiny, tmp_path, replicas):
+    jobs = {name: [*tiny.job(name, held=11), *SHORT] for name in ("causal-lm", "seq2seq")[: 4 // replicas]}
+    runs = on_xla(tmp_path, {name: ["train", *flags] for name, flags in jobs.items()}, replicas)
+    for name, flags in jobs.items():
+        assert_same_run(runs[name], train(tmp_path / f"cpu-{name}", *flags).ok())
+        assert [line["index"] for line in runs[name].predictions] == list(range(11))
+
+
+@pytest.mark.parametrize("replicas", [2, 4])
+def test_bf16_keeps_counts_and_weights_in_float32(tiny, tmp_path, replicas):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"text": "sun rain hill road boat tree bird"}] * 143)
+    flags = [
+        *tiny.job("causal-lm"),
+        *EXACT,
+        "--train_data",
+        rows,
+        "--eval_data",
+        rows,
+        "--batch_size",
+        143,
+        "--max_steps",
+        1,
+    ]
+    # Two ways to ask: our flag, and the launcher's, which by itself would make every tensor bf16.
+    own, launch = (
+        (["--mixed_precision", "bf16"], []) if replicas == 2 else ([], ["--mixed_precision", "bf16"])
+    )
+    run = on_xla(tmp_path, {"bf16": ["train", *flags, *own]}, replicas, launch)["bf16"]
+    full = train(tmp_path / "cpu", *flags).ok()
+    assert run.steps[0]["targets"] == run.metrics["targets"] == 1001
+    assert run.steps[0]["loss"] == pytest.approx(full.steps[0]["loss"], rel=0.02)
+    assert run.steps[0]["loss"] != pytest.approx(full.steps[0]["loss"], rel=1e-6)
+    assert any((weight != weight.bfloat16()).any() for weight in run.weights.values())
+    assert {weight.dtype for weight in run.weights.values()} == {torch.float32}
+
+
+def test_notebook_launcher_on_its_tpu_branch(tiny, tmp_path):
+    flags = [*tiny.job("text-classification"), *SHORT]
+    command = [
+        sys.executable,
+        "-m",
+        "tests.support.replicas",
+        2,
+        "notebook",
+        *flags,
+        "--output_dir",
+        tmp_path / "xla",
+    ]
+    run = shell(*command, env=ON_XLA, folder=tmp_path / "xla")
+    assert_same_run(run, train(tmp_path / "cpu", *flags).ok())
+    assert "on TPU cores" in run.output and "2 x XLA" in run.output
+
+
+def test_the_launcher_calls_train_py_and_balancing_is_refused():
+    shell(*launcher("tpu"), "train.py", "--balance", "speed", env=ON_XLA).refused("--balance speed", "XLA")
