@@ -19,7 +19,7 @@ from evenstep.planning import Planner
 from tests.support.faults import rank
 from tests.support.launch import train
 
-STEPS, SETTLING = 14, 6
+STEPS, SETTLING = 10, 5
 
 
 def halve_second_process() -> None:
@@ -52,7 +52,7 @@ def planner_milliseconds(**settings: Any) -> float:
 
 
 def main(data: Path, model: str, repeats: int) -> None:
-    flags = ["--model", model, "--train_data", data.absolute(), "--eval_share", 0, "--batch_size", 96]
+    flags = ["--model", model, "--train_data", data.absolute(), "--eval_share", 0, "--batch_size", 64]
     flags += ["--max_steps", STEPS, "--logging_steps", 1]
     slow = [halve_second_process]
     layouts = {

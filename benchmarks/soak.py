@@ -1,4 +1,4 @@
-"""kill -9 at random moments, half of them inside a save. Every resumed run must reach the unbroken one's weights.
+"""kill -9 at random moments, many inside a save. Every resumed run must reach the unbroken one's weights.
 
 python -m benchmarks.soak [--kills 50] [--seed 0]
 """

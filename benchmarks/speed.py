@@ -28,6 +28,7 @@ from evenstep.data.splits import encode, make_source, read
 from evenstep.job import make_task
 from evenstep.tasks.next_token import targets_of
 
+WARM_UP = 2  # steps; the optimizer's state is made in the first, and memory peaks only after it
 HERE = Path(__file__).parent
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
 
@@ -37,7 +38,7 @@ class Workload:
     file: str
     flags: dict[str, Any]
     steps: int = 0
-    """Timed steps, after one to warm up. 0 is an evaluation, of the first `rows` rows."""
+    """Timed steps, after the warm-up. 0 is an evaluation, of the first `rows` rows."""
 
     rows: int | None = None
 
@@ -65,10 +66,12 @@ def write_inputs(workload: Workload, data: Path, folder: Path, scale: int) -> di
     if workload.steps:
         task.state = task.fit(rows.rows)
         # Rows that are one example each, so that both sides take the same number of steps.
-        whole = encode(task, rows.take(shuffled(len(rows.rows), 0)[:4000]), "train")
+        whole = encode(task, rows.take(shuffled(len(rows.rows), 0)[: 400 * scale]), "train")
         examples = whole.examples.with_targets()
         single = [row for row in examples.rows.tolist() if (whole.examples.rows == row).sum() == 1]
-        rows = whole.take(torch.tensor(single[: (workload.steps * scale + 1) * config.batch_size]).numpy())
+        rows = whole.take(
+            torch.tensor(single[: (workload.steps * scale + WARM_UP) * config.batch_size]).numpy()
+        )
     else:
         rows = rows.take(torch.arange(workload.rows or len(rows.rows)).numpy())
     examples = encode(task, rows, "train").examples
@@ -85,7 +88,7 @@ def write_inputs(workload: Workload, data: Path, folder: Path, scale: int) -> di
 
     order = shuffled(len(examples), config.seed, 0) if workload.steps else range(len(examples))
     encoded = [for_trainer(examples.data[index]) for index in order]
-    warm_up = config.batch_size if workload.steps else 0
+    warm_up = WARM_UP * config.batch_size if workload.steps else 0
     timed = examples.take(torch.tensor(order[warm_up:]).numpy())
     job = config.flat() | {"warm_up": encoded[:warm_up], "examples": encoded[warm_up:]}
     (folder / "job.json").write_text(json.dumps(job))
@@ -136,7 +139,9 @@ def run(contender: str, workload: Workload, folder: Path) -> dict[str, float]:
         if process.returncode:
             sys.exit(f"{contender} failed:\n{printed}")
         if contender == "evenstep" and workload.steps:
-            steps = [json.loads(line) for line in (Path(output) / "log.jsonl").read_text().splitlines()][1:]
+            steps = [json.loads(line) for line in (Path(output) / "log.jsonl").read_text().splitlines()][
+                WARM_UP:
+            ]
             result |= {key: sum(step[key] for step in steps) for key in ("seconds", "padded_tokens")}
     return result
 

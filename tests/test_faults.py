@@ -24,13 +24,15 @@ def healthy(flags, tmp_path_factory):
 @pytest.mark.parametrize(
     ("processes", "where"), [(1, "forward"), (1, "backward"), (2, "forward"), (2, "backward")]
 )
-def test_out_of_memory_on_one_process_leaves_the_gradient_unchanged(
-    flags, healthy, tmp_path, processes, where
-):
-    # With a cap of 4 and a failure above 3, the failing backward pass isn't the one that synchronizes.
+def test_out_of_memory_on_one_process_leaves_the_gradient_unchanged(tiny, flags, tmp_path, processes, where):
+    if (processes, where) == (
+        2,
+        "backward",
+    ):  # shares of 4 + 3, so it isn't the synchronizing pass that fails
+        flags = [*tiny.job("coordinates-example", 30), *EXACT, "--batch_size", 14, "--max_steps", 3]
     hooks = [faults.out_of_memory(above=3, process=processes - 1, where=where)]
-    run = train(tmp_path, *flags, "--max_micro_batch_size", 4, processes=processes, hooks=hooks)
-    assert_same_run(run, healthy)
+    run = train(tmp_path / "a", *flags, "--max_micro_batch_size", 4, processes=processes, hooks=hooks)
+    assert_same_run(run, train(tmp_path / "b", *flags).ok())
     assert f"Process {processes - 1} ran out of memory" in run.output
 
 

@@ -22,7 +22,7 @@ BUILT_IN = (
     "image-classification",
 )
 JOBS = (*BUILT_IN, "lora", "translation-example", "coordinates-example")
-WORDS = "sun rain hill road boat tree bird lamp salt door milk wind stone bread chair river".split()
+WORDS = "sun rain hill road boat tree bird lamp salt door milk wind stone bread chair river".split()  # noqa: SIM905
 LABELS = ["blue", "green", "red"]
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }} {{ m.content }} </s> {% endfor %}"
@@ -41,7 +41,7 @@ EXACT = (
     "none",
 )
 
-# Large weights make the losses uneven, as a trained model's are. With small ones a mean of means hardly shows.
+# Large weights make the losses uneven, as a trained model's are. Otherwise a mean of means hardly shows.
 SHAPE = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "initializer_range": 0.3}
 
 
@@ -165,7 +165,8 @@ def assert_same_predictions(run, reference):
     for line, expected in zip(run.predictions, reference.predictions):
         assert line.keys() == expected.keys()
         for key, value in expected.items():
-            assert line[key] == pytest.approx(value, rel=1e-4, abs=1e-6)
+            is_number = isinstance(value[0] if value and isinstance(value, list) else value, float)
+            assert line[key] == (pytest.approx(value, rel=1e-4, abs=1e-6) if is_number else value)
 
 
 def assert_same_run(run, reference):

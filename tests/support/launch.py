@@ -4,9 +4,11 @@ They are forked from a server that has imported the libraries, and get the envir
 `shell` runs a real command, for the tests of the launchers themselves.
 """
 
+import gc
 import json
 import multiprocessing
 import os
+import re
 import runpy
 import socket
 import subprocess
@@ -25,6 +27,7 @@ SHARED = ROOT.parent / "shared"
 ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
 
 MODELS = ("bert", "gpt2", "llama", "t5", "vit", "resnet")
+os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # as train.py does, before torch is imported
 context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(
     [
@@ -61,7 +64,9 @@ class Result:
     def refused(self, *words):
         """Exit 2 with one message, which holds these words, and no traceback."""
         assert self.status == 2, self.output
-        assert self.output.count("Error: ") == 1 and "Traceback" not in self.output, self.output
+        assert (
+            len(re.findall(r"^Error: ", self.output, re.MULTILINE)) == 1 and "Traceback" not in self.output
+        ), self.output
         message = self.output[self.output.index("Error: ") :]
         assert all(str(word) in message for word in words), self.output
         return self
@@ -95,6 +100,7 @@ def read_lines(path):
 
 
 def enter(environment, log, cwd, hooks, work, arguments):
+    gc.freeze()  # or each collection would copy the server's pages
     os.environ.update(environment)
     os.chdir(cwd)
     file = os.open(log, os.O_WRONLY | os.O_APPEND)

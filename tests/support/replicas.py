@@ -1,4 +1,4 @@
-"""A stand-in for a TPU with several chips:  replicas.py COUNT launch ...  or  replicas.py COUNT notebook FLAGS
+"""A stand-in for a TPU with several chips:  replicas.py COUNT (launch ... | notebook FLAGS)
 
 XLA's CPU client has no collectives between processes. So each replica is a process with one real XLA:CPU
 device, and the all-reduce that torch_xla builds its other collectives on goes over gloo. Accelerate is told
@@ -18,6 +18,9 @@ import torch_xla
 from torch_xla import runtime
 from torch_xla.core import xla_model
 from torch_xla.distributed import xla_multiprocessing
+
+import evenstep.train
+import evenstep.training  # once, before the fork
 
 
 def pose_as_a_tpu():
@@ -54,7 +57,6 @@ def become_replica(index, count, meeting_place, function, arguments):
 
 def main(count, how, *words):
     pose_as_a_tpu()
-    import evenstep.training  # once, before the fork
 
     with tempfile.TemporaryDirectory() as folder:
 
@@ -64,8 +66,6 @@ def main(count, how, *words):
 
         xla_multiprocessing.spawn = spawn
         if how == "notebook":
-            import evenstep.train
-
             os.environ.update(KAGGLE_STAND_IN="1", TPU_NAME="stand-in")
             accelerate.notebook_launcher(evenstep.train.main, (words,), num_processes=int(count))
         else:

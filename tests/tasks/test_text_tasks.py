@@ -99,10 +99,11 @@ def test_generation_matches_one_row_at_a_time(tiny, tmp_path, task, beams):
         "--prefix",
         "salt ",
         "--max_steps",
-        12,
+        60,
         "--learning_rate",
         0.02,
     ]
+    flags += ["--train_data", tiny.data(task, 7, 1), "--dropout", 0]  # so that it has something to say
     run = train(tmp_path, *flags, "--metrics", "bleu", "chrf", processes=2).ok()
     auto = transformers.AutoModelForCausalLM if task == "chat" else transformers.AutoModelForSeq2SeqLM
     model, tokenizer = (

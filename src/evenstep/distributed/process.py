@@ -22,6 +22,7 @@ from evenstep.errors import Stopped, UserError, is_out_of_memory, printable
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 PATIENCE = 15  # seconds that a process leaves the first one of its machine to report an error
 
+INTERRUPTED = "Interrupted. The last checkpoint, if there is one, stands."
 OUT_OF_MEMORY = (
     "Out of memory, where the step can't be cut finer and redone. Lower --max_micro_batch_size or "
     "--max_length, or add --gradient_checkpointing; if the weights and their optimizer don't fit, use "
@@ -140,10 +141,6 @@ def clean_exit() -> Iterator[None]:
                 signal.signal(number, handler)
 
     def report(message: str, status: int) -> NoReturn:
-        if local_rank() > 0:
-            # Most errors are raised by all processes. The launcher ends this one once the first has spoken.
-            restore_signals()
-            time.sleep(PATIENCE)
         print(printable(message), file=error_stream(), flush=True)
         leave(status)
 
@@ -151,11 +148,18 @@ def clean_exit() -> Iterator[None]:
     try:
         yield
     except UserError as error:
+        if local_rank() > 0:
+            # Most are raised by all processes. The launcher ends this one once the first has spoken.
+            restore_signals()
+            time.sleep(PATIENCE)
         report(f"Error: {error}", 2)
-    except Stopped as stop:
+    except (Stopped, KeyboardInterrupt) as error:
+        stop = error if isinstance(error, Stopped) else Stopped(INTERRUPTED, 128 + signal.SIGINT)
+        if local_rank() > 0:
+            restore_signals()
+            time.sleep(2)  # all processes stop together, and the first one says why
+            leave(stop.status)
         report(str(stop), stop.status)
-    except KeyboardInterrupt:
-        report("Interrupted. The last checkpoint, if there is one, stands.", 128 + signal.SIGINT)
     except Exception as error:
         if is_out_of_memory(error):
             report(f"Error: {OUT_OF_MEMORY}\n{error}", 1)

@@ -70,7 +70,7 @@ class ChunkedLoss(torch.autograd.Function):
             if summed is not None:
                 # These were summed over the tokens before any token's weight was known.
                 message = "The chunked LM head weights all tokens alike. Use --fast_paths false."
-                torch._assert_async((d_losses == d_losses[:1]).all(), message)
+                torch._assert_async(d_losses.isclose(d_losses[:1], atol=0, equal_nan=True).all(), message)
                 summed *= d_losses[:1].sum()
         return d_hidden, d_weight, d_bias, None, None
 

@@ -70,8 +70,8 @@ def describe_cut(planner: Planner, lengths: list[int]) -> str:
         "+".join(str(len(cut.members)) for cut in cuts[:6]) + "..." * (len(cuts) > 6) for cuts in plans
     )
     how = "packed without padding" if planner.packed else "grouped by length"
-    each = " (a | between processes)" * (planner.processes > 1)
-    return f"{how}; a step's micro-batches hold, say, {sizes}{' | ...' * (planner.processes > 4)}{each}"
+    each = " by process" * (planner.processes > 1)
+    return f"{how}; step 1 as micro-batches of {sizes}{' | ...' * (planner.processes > 4)}{each}"
 
 
 def show_end(metrics: dict[str, float], folder: Path, files: list[str], *, trained: bool) -> None:
