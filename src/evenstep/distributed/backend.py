@@ -47,7 +47,7 @@ class Backend:
         if device.type == "cpu":
             kind += f" ({torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)})"
         precision = "float32" if self.precision == "no" else f"{self.precision} over float32 weights"
-        return f"{count} x {kind}{f' with {self.name}' * (count > 1)}, {precision}"
+        return f"{count} x {kind}{f' with {self.name}' * (count > 1 and self.name != kind)}, {precision}"
 
     def place(self, module: nn.Module) -> None:
         """Ready the module for an optimizer and for `accelerator.prepare`."""
@@ -68,6 +68,10 @@ class Backend:
 
     def launch(self) -> None:
         """Start what has been computed lazily so far. It doesn't wait for the result."""
+
+    def read(self, value: Tensor) -> float:
+        self.launch()
+        return value.item()
 
     def recompute_activations(self, module: nn.Module) -> None:
         """Gradient checkpointing, layer by layer, for any model."""

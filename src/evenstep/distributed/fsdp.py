@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
@@ -35,6 +35,10 @@ class Fsdp(Backend):
         # Older Accelerate shards a model only together with an optimizer. This one is never stepped.
         model, _ = self.accelerator.prepare(module, torch.optim.SGD(module.parameters()))
         self.prepared(model)
+
+    def read(self, value: Tensor) -> float:
+        # Accelerate 1.14 returns the norm as a DTensor, whose `item` is that of this process's shard alone.
+        return (value.full_tensor() if isinstance(value, DTensor) else value).item()
 
     @contextmanager
     def evaluating(self, module: nn.Module, rebuild: Rebuild, generates: bool) -> Iterator[nn.Module]:

@@ -28,11 +28,13 @@ class ComputeClock:
         self.device = device
         self.began: Any = None
         self.ended: Any = None
+        self.runs = isinstance(model, DistributedDataParallel)
         if isinstance(model, DistributedDataParallel):
             model.register_comm_hook(None, self._reduce)
 
     def start(self) -> None:
-        self.began, self.ended = self._now(), None
+        if self.runs:
+            self.began, self.ended = self._now(), None
 
     def seconds(self) -> float:
         """0 where it isn't measured."""
