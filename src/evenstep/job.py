@@ -1,5 +1,6 @@
 """What both scripts set up before their loop: the task, its module and its planners."""
 
+import logging
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,8 +18,17 @@ from evenstep.errors import UserError
 from evenstep.module import TaskModule, build_module
 from evenstep.planning import Planner, Shapes, micro_batch_overhead
 from evenstep.runs import read_if_there, read_model_notes
-from evenstep.tasks import task_class
+from evenstep.tasks import BUILT_IN, task_class
 from evenstep.tasks.base import Task, metric
+
+logger = logging.getLogger(__name__)
+
+FLAGS_OF_ONE_TASK = {
+    "block_size": "causal-lm",
+    "prefix": "seq2seq",
+    "augment": "image-classification",
+    "image_size": "image-classification",
+}
 
 # Tokens in a micro-batch. A CPU that runs out of memory is killed without a chance to cut finer, and gains
 # nothing from more. A GPU trains on all that fits.
@@ -38,14 +48,16 @@ def make_task(config: Config) -> Task:
     if config.resume and saved_steps(Path(config.output_dir or "") / "checkpoints"):
         # Not fitted again: a tokenizer's training, for one, need not come out the same twice.
         task.state = read_if_there(Path(config.output_dir or "") / "run.json").get("state", {})
-    if config.block_size and config.task in (
-        "text-classification",
-        "chat",
-        "seq2seq",
-        "token-classification",
-    ):
-        raise UserError(f"--block_size is for causal-lm. For {config.task}, use --max_length.")
+    refuse_or_warn_of_unused_flags(config, task)
     return task
+
+
+def refuse_or_warn_of_unused_flags(config: Config, task: Task) -> None:
+    if config.lora and not getattr(task, "lora_task_type", None):
+        raise UserError(f"--lora is for the built-in text tasks, not for {config.task}: leave it out.")
+    for flag, owner in FLAGS_OF_ONE_TASK.items():
+        if getattr(config, flag) and config.task in BUILT_IN and config.task != owner:
+            logger.warning(f"--{flag} is for {owner}, and {config.task} ignores it.")
 
 
 def load_training_data(task: Task, accelerator: Accelerator) -> tuple[Split, Split | None]:

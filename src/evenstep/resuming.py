@@ -29,11 +29,22 @@ def differences(config: Config, earlier: dict[str, Any]) -> list[str]:
         names += ["eval_steps", "num_beams", "max_new_tokens"]
     now, before = config.flat(), Config().flat() | earlier  # a flag newer than the run had its default
     now["task"], before["task"] = Path(now["task"]).name, Path(before["task"]).name
+    if has_moved(before["model"], now["model"]):
+        before["model"] = now["model"]
     return [
         f"--{name} was {before[name]!r} and is now {now[name]!r}"
         for name in names
         if name not in COMPARED_OTHERWISE and before.get(name, now[name]) != now[name]
     ]
+
+
+def has_moved(before: str | None, now: str | None) -> bool:
+    """Whether a model folder of the same name has taken the old one's place, as on another machine."""
+    if not (before and now and Path(now).is_dir()):
+        return False
+    if Path(before).exists():
+        return Path(before).samefile(now)
+    return Path(before).is_absolute() and Path(before).name == Path(now).name
 
 
 def is_longer(

@@ -114,7 +114,9 @@ class Learner:
         targets = torch.tensor([float(own)]).to(accelerator.device)
         means = {name: gather_mean(accelerator, total / targets, targets) for name, total in sums.items()}
         norm = accelerator.clip_grad_norm_(self.model.parameters(), config.max_grad_norm or math.inf)
-        grad_norm = self.job.backend.read(norm)  # the step's first wait for the device; the same on every process
+        grad_norm = self.job.backend.read(
+            norm
+        )  # the step's first wait for the device; the same on every process
 
         for group in self.optimizer.param_groups:
             group["lr"] = self.schedule(done)

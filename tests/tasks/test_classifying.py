@@ -77,6 +77,12 @@ def test_multi_label_in_each_spelling(tiny, tmp_path, header, cells, flags):
     assert run.metrics["targets"] == 4
 
 
+def test_class_numbers_of_two_classes_are_not_taken_for_flags(tiny, tmp_path):
+    run = run_on(tiny, tmp_path, 'text,label\nsun,[0]\nrain,"[0, 1]"\nhill,[1]\n').ok()
+    again = evaluate(tmp_path / "out", "--model", run.folder).ok()
+    assert [line["label"] for line in again.predictions] == [[0], [0, 1], [1]]
+
+
 def test_a_word_among_fractions_is_refused_with_its_line(tiny, tmp_path):
     run_on(tiny, tmp_path, "text,score\nsun,0.5\nrain,n/a\nhill,2\n").refused(
         "line 3", "n/a", "--problem_type"

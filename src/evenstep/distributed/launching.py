@@ -17,7 +17,7 @@ from accelerate.utils import (
 )
 
 from evenstep.config import Config
-from evenstep.distributed.process import set_by_launcher
+from evenstep.distributed.process import has_peers, set_by_launcher
 from evenstep.errors import UserError
 from evenstep.fast.host import keep_freed_memory, usable_cores
 
@@ -50,7 +50,7 @@ def make_accelerator(config: Config) -> Accelerator:
         if is_on(variable):
             raise UserError(f"{name} is not supported. To shard a model, use accelerate_configs/fsdp.yaml.")
     on_xla = is_torch_xla_available()
-    on_cpu = not on_xla and (is_on("ACCELERATE_USE_CPU") or not torch.accelerator.is_available())
+    on_cpu = not on_xla and (is_on("ACCELERATE_USE_CPU") or not has_usable_accelerator())
     precision = choose_precision(config, on_xla)
     if on_cpu:
         share_cores()
@@ -76,6 +76,11 @@ def make_accelerator(config: Config) -> Accelerator:
         accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu")
     refuse_substitutes(accelerator)
     return accelerator
+
+
+def has_usable_accelerator() -> bool:
+    # Apple's GPU has no collectives, so several processes on a Mac are CPU processes.
+    return torch.accelerator.is_available() and not (has_peers() and torch.backends.mps.is_available())
 
 
 def choose_precision(config: Config, on_xla: bool) -> str:

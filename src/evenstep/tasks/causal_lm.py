@@ -20,6 +20,9 @@ class CausalLM(NextToken):
     sample = "sample:notes.txt"
     layouts = DOCUMENTS
 
+    def length_flag(self) -> tuple[str, int | None]:
+        return ("--block_size", self.config.block_size) if self.config.block_size else super().length_flag()
+
     def tokenize(self, rows: list[Row]) -> list[list[int]]:
         documents = self.tokenizer([row["text"] for row in rows], return_attention_mask=False, verbose=False)
         return [[*ids, self.end_token()] for ids in documents["input_ids"]]

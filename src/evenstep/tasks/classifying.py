@@ -58,7 +58,7 @@ class Classifier(Pretrained):
                 f"{len(names):,} classes in {len(rows):,} rows: check --label_column, --problem_type."
             )
         logger.info(f"Labels: {listing(names, 6)} ({problem.replace('_', ' ')}).")
-        return {"labels": names, "problem_type": problem}
+        return {"labels": names, "problem_type": problem, "lists_are_flags": is_flags}
 
     def guess_problem(self, seen: set[Any], widths: set[int | None], columns_of_values: bool) -> str:
         if any(isinstance(label, float) for label in seen):
@@ -90,7 +90,13 @@ class Classifier(Pretrained):
         return "other" if self.problem == REGRESSION else "classes"
 
     def head_settings(self) -> dict[str, Any]:
-        return label_settings(self.labels) | {"problem_type": self.problem}
+        flags = {"lists_are_flags": self.lists_are_flags} if self.problem == MULTI else {}
+        return label_settings(self.labels) | {"problem_type": self.problem} | flags
+
+    @cached_property
+    def lists_are_flags(self) -> bool:
+        """With two classes, [0, 1] may be a flag for each or both their numbers. Training decides."""
+        return self.state.get("lists_are_flags", getattr(self.model_config, "lists_are_flags", True))
 
     def label_of(self, row: Row) -> Any:
         label, separator = row["label"], self.config.label_separator
@@ -113,7 +119,8 @@ class Classifier(Pretrained):
                 f"{place_of(row)}: the label {label!r} isn't the {width} number(s) that this regression "
                 "takes. Correct it, or check --label_column and --problem_type."
             )
-        if self.problem == REGRESSION or (fills_outputs and set(values) <= {0, 1}):
+        may_be_flags = width > 2 or self.lists_are_flags
+        if self.problem == REGRESSION or (fills_outputs and may_be_flags and set(values) <= {0, 1}):
             return [float(value) for value in values]
         present = {self.labels.number(value, row) for value in values}
         return [float(number in present) for number in range(width)]

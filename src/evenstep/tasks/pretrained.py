@@ -1,12 +1,14 @@
 """What the tasks around a transformers model share: loading it, LoRA and saving it."""
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
+import huggingface_hub.utils
 import torch
 import transformers
 from torch import nn
@@ -63,8 +65,6 @@ class Pretrained(Task):
     def with_lora(self, model: Any, is_adapter: bool) -> nn.Module:
         import peft
 
-        if self.lora_task_type is None:
-            raise UserError(f"--lora is for the text tasks, not for {self.config.task}: leave it out.")
         if is_adapter:
             with loading(self.source):
                 return peft.PeftModel.from_pretrained(model, self.source, is_trainable=True)
@@ -116,6 +116,8 @@ def loading(source: str) -> Iterator[None]:
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    if "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
+        huggingface_hub.utils.enable_progress_bars()  # a download's bar is no noise
     try:
         yield
     except (OSError, ValueError, KeyError, ImportError) as error:

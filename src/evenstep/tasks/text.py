@@ -65,8 +65,7 @@ class TextTask(Pretrained):
 
     @cached_property
     def max_length(self) -> int:  # type: ignore[override]
-        asked = self.config.block_size or self.config.max_length
-        flag = "--block_size" if self.config.block_size else "--max_length"
+        flag, asked = self.length_flag()
         if asked and self.positions and asked > self.positions:
             raise UserError(
                 f"{flag} {asked} is more than the {self.positions} tokens that the model can take."
@@ -74,6 +73,9 @@ class TextTask(Pretrained):
         if asked and asked <= self.tokenizer.num_special_tokens_to_add():
             raise UserError(f"{flag} {asked} leaves no room beside the tokenizer's special tokens: raise it.")
         return asked or min(self.tokenizer.model_max_length, 1024)
+
+    def length_flag(self) -> tuple[str, int | None]:
+        return "--max_length", self.config.max_length
 
     def cache_key(self) -> str:
         tokenizer = self.tokenizer
