@@ -165,7 +165,7 @@ class Record:
         if name not in (*metrics, *self.job.task.metrics, *(config.metrics or ())):
             raise UserError(f"--metric_for_best_model must be one of {', '.join(metrics)}, not {name}.")
         progress.compare(metrics.get(name), config)
-        if progress.stopped_early:
+        if progress.stopped_early and progress.step != self.facts["steps"]:
             logger.info(f"Stopping early: no better {name} in {progress.evaluations_since_best} evaluations.")
 
     def time_to_save(self) -> bool:

@@ -54,17 +54,16 @@ def train(config: Config, accelerator: Accelerator) -> dict[str, float]:
             return record.earlier_metrics()
         progress = record.resume()
         show_start(task, backend, train_split, eval_split, loader.planner)
-        batches = (
-            () if progress.stopped_early else train_split.batches(config, progress.step, progress.position)
-        )
+        batches = train_split.batches(config, progress.step, progress.position)
 
         with (
             catching_signals() as stop,
-            closing(loader.shares(batches, pace.speeds)) as shares,
+            closing(loader.shares(() if progress.stopped_early else batches, pace.speeds)) as shares,
             Bar("Training", steps, "step", progress.step) as bar,
         ):
             for batch, share in pace.timed(shares):
                 line = learner.step(batch, share, progress.step)
+                # A signal or the clock reaches one process first. They act on it together, after this step.
                 agreed = pace.end_step([micro.tokens for micro in share], stop.signal, record.time_to_save())
                 bar.show_step(record.log_step(batch, line | agreed.timing))
 
@@ -78,6 +77,7 @@ def train(config: Config, accelerator: Accelerator) -> dict[str, float]:
                 if progress.stopped_early:
                     break
 
+        # The last step is saved by now, so nothing that goes wrong below loses any training.
         evaluation = None
         if eval_split and not progress.stopped_early:
             evaluation = evaluate(job, eval_split)
@@ -112,11 +112,11 @@ class Learner:
 
         own = sum(int(batch.examples.targets[micro.members].sum()) for micro in share)
         targets = torch.tensor([float(own)]).to(accelerator.device)
+        # Gathered for the log only: the gradient needed no other process's count.
         means = {name: gather_mean(accelerator, total / targets, targets) for name, total in sums.items()}
         norm = accelerator.clip_grad_norm_(self.model.parameters(), config.max_grad_norm or math.inf)
-        grad_norm = self.job.backend.read(
-            norm
-        )  # the step's first wait for the device; the same on every process
+        # The step's first wait for the device. All processes read the same norm, so they skip together.
+        grad_norm = self.job.backend.read(norm)
 
         for group in self.optimizer.param_groups:
             group["lr"] = self.schedule(done)
@@ -151,11 +151,10 @@ class Learner:
         sums: dict[str, Tensor] = {}
         for micro in share:
             syncs = micro is share[-1] or not backend.defers_sync
-            in_collective = backend.lockstep
+            in_collective = backend.lockstep  # where the others can't be left waiting for a redo
             try:
-                inputs, weights = send_to_device(
-                    (micro.batch, micro.is_real * scale), accelerator.device, True
-                )
+                inputs = send_to_device(micro.batch, accelerator.device, non_blocking=True)
+                weights = (micro.is_real * scale).to(accelerator.device, non_blocking=True)
                 with nullcontext() if syncs else accelerator.no_sync(self.model):
                     with backend.autocast():
                         losses = self.model(inputs, len(weights))
