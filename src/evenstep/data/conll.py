@@ -3,10 +3,9 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
 from evenstep.data.lines import MAX_ROW_CHARACTERS, Lines, too_long
-from evenstep.data.records import Records
+from evenstep.data.records import LineRecords
 from evenstep.errors import UserError
 
 _CONLL_U = ["id", "words", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
@@ -14,7 +13,7 @@ _COMMENT = re.compile(r"# ?[\w.-]+ ?= |# (newdoc|newpar|id )")
 _HEADER = re.compile(r"(words?|tokens?)\s(.*\s)?(ner_)?(tags?|labels?|ner)\s*", re.IGNORECASE)
 
 
-class Conll(Records):
+class Conll(LineRecords):
     """A record is a sentence, as one list per column."""
 
     def __init__(self, lines: Lines) -> None:
@@ -58,15 +57,6 @@ class Conll(Records):
                 sentence.append(cells)
         if sentence:
             yield start, [list(column) for column in zip(*sentence)]
-
-    def position(self) -> Any:
-        return self.lines.position()
-
-    def seek(self, position: Any) -> None:
-        self.lines.seek(position)
-
-    def close(self) -> None:
-        self.lines.close()
 
 
 def _cells(line: str) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from evenstep.data.files import choose_split, split_of
 from evenstep.data.lines import Lines
-from evenstep.data.records import ListedRecords, Records, listing
+from evenstep.data.records import LineRecords, ListedRecords, Records, listing
 from evenstep.data.source import Source
 from evenstep.errors import UserError
 
@@ -35,7 +35,7 @@ def is_json_line(line: str) -> bool:
         return False
 
 
-class JsonLines(Records):
+class JsonLines(LineRecords):
     def __init__(self, lines: Lines) -> None:
         self.name, self.lines = lines.name, lines
 
@@ -51,15 +51,6 @@ class JsonLines(Records):
             if not isinstance(value, dict) or line.count("[") + line.count("{") > MAX_NESTING:
                 value = _checked(value, f"{self.name}, line {number}")
             yield number, value
-
-    def position(self) -> Any:
-        return self.lines.position()
-
-    def seek(self, position: Any) -> None:
-        self.lines.seek(position)
-
-    def close(self) -> None:
-        self.lines.close()
 
 
 def _document_rows(lines: Lines, source: Source) -> list[dict[str, Any]]:

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
+from evenstep.data.lines import Lines
+
 SAMPLE_ROWS = 200
 
 
@@ -37,6 +39,21 @@ class Records(ABC):
         records = [record for _, record in islice(self, SAMPLE_ROWS)]
         self.seek(start)
         return records
+
+
+class LineRecords(Records):
+    """Records of a text file, whose position is that of its lines."""
+
+    lines: Lines
+
+    def position(self) -> Any:
+        return self.lines.position()
+
+    def seek(self, position: Any) -> None:
+        self.lines.seek(position)
+
+    def close(self) -> None:
+        self.lines.close()
 
 
 class ListedRecords(Records):

@@ -21,7 +21,7 @@ def write_report(
     path: Path,
     *,
     title: str,
-    kind: Literal["classes", "text", "other"],
+    kind: Literal["classes", "text", "perplexity", "other"],
     metrics: dict[str, float],
     scored: list[dict],
     describe: Callable[[int], str],

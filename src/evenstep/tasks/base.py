@@ -57,7 +57,7 @@ class Task(ABC):
     packs = False
     """Whether `forward` spends no time on padding."""
 
-    report_kind: Literal["classes", "text", "other"] = "other"
+    report_kind: Literal["classes", "text", "perplexity", "other"] = "other"
 
     def __init__(self, config: Config) -> None:
         self.config = config

@@ -19,6 +19,7 @@ class CausalLM(NextToken):
     default_model = "distilbert/distilgpt2"
     sample = "sample:notes.txt"
     layouts = DOCUMENTS
+    report_kind = "perplexity"
 
     def length_flag(self) -> tuple[str, int | None]:
         return ("--block_size", self.config.block_size) if self.config.block_size else super().length_flag()
