@@ -82,8 +82,5 @@ def test_a_built_wheel_runs_the_default_job_outside_the_checkout(tmp_path):
     shell(sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", source).ok()
     command = ["accelerate", "launch", "-m", "evenstep.train", "--max_steps", 2]
     run = shell(*command, cwd=tmp_path, env={"PYTHONPATH": str(tmp_path / "site")}).ok()
-    assert (
-        str(tmp_path / "site/evenstep/samples") in run.output
-        and "-m evenstep.eval --model runs/" in run.output
-    )
+    assert str(tmp_path / "site/evenstep/samples") in run.output and "launch -m evenstep.eval" in run.output
     assert len(list(tmp_path.glob("runs/*/report.html"))) == 1

@@ -4,6 +4,7 @@ import errno
 import os
 import re
 import shlex
+import shutil
 import signal
 import sys
 import threading
@@ -67,7 +68,7 @@ def was_launched() -> bool:
 
 def same_launch(script: str, *flags: str) -> str:
     """The command that runs train or eval with these flags, started the way that this process was."""
-    words = ["accelerate", "launch"] if was_launched() else ["python"]
+    words = [program("accelerate"), "launch"] if was_launched() else [program("python")]
     with suppress(psutil.Error, StopIteration):
         launcher = psutil.Process(os.getppid()).cmdline() if was_launched() else []
         start = next(i for i, word in enumerate(launcher) if word == "launch") + 1
@@ -77,6 +78,14 @@ def same_launch(script: str, *flags: str) -> str:
         words += [word for word in launcher[start:end] if word not in ("-m", "--module")]
     in_checkout = Path(f"{script}.py").exists() and Path("src/evenstep").is_dir()
     return shlex.join([*words, *([f"{script}.py"] if in_checkout else ["-m", f"evenstep.{script}"]), *flags])
+
+
+def program(name: str) -> str:
+    """With its folder if the environment isn't activated, as under `make train`."""
+    own = Path(sys.executable).with_name(name)
+    if not own.exists() or shutil.which(name) == str(own):
+        return name
+    return str(own.relative_to(Path.cwd()) if own.is_relative_to(Path.cwd()) else own)
 
 
 def end_with_launcher() -> None:
