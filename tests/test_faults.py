@@ -133,5 +133,5 @@ def test_a_mistake_is_reported_once_by_several_processes(tiny, tmp_path):
         tmp_path / "held.jsonl", [{"text": "sun", "label": "red"}, {"text": "rain", "label": "mauve"}]
     )
     run = train(tmp_path / "run", *tiny.job("text-classification"), "--eval_data", held, processes=3)
-    run.refused("mauve", "line 2", "'blue', 'green', 'red'")
+    run.refused("mauve", "line 2", "`blue`, `green` and `red`")
     assert not run.folder.exists()

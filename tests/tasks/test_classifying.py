@@ -115,7 +115,7 @@ def test_whole_numbers_index_a_models_classes_unless_those_are_numbers():
 
 def test_labels_that_differ_by_case_are_reported_and_markup_is_shown_as_typed(tiny, tmp_path):
     run = run_on(tiny, tmp_path, "text,label\nsun,[bold]\nrain,[Bold]\nhill,<script>\n").ok()
-    assert "'[Bold]', '[bold]' differ only by case" in run.output and "<script>" in run.output
+    assert "`[Bold]` and `[bold]` differ only by case" in run.output and "<script>" in run.output
     page = (run.folder / "report.html").read_text()
     assert "&lt;script&gt;" in page and "<script>" not in page and "[bold]" in page
     card = (run.folder / "model/README.md").read_text()

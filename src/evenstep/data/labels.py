@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from evenstep.data.examples import place_of
+from evenstep.data.records import listing
 from evenstep.data.source import Row
 from evenstep.data.values import ClassName
 from evenstep.errors import UserError
@@ -71,8 +72,3 @@ def choose_labels(seen: Iterable[Any], given: list[str] | None, of_model: list[s
 def is_whole(label: Any) -> bool:
     text = str(label)
     return text.isascii() and text.removeprefix("-").isdigit() and str(int(text)) == text
-
-
-def listing(names: Sequence[str], most: int = 12) -> str:
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(repr(name) for name in names[:most]) + more

@@ -7,6 +7,7 @@ from rich import box
 from rich.table import Table
 
 from evenstep.data.batches import global_batches
+from evenstep.data.records import listing
 from evenstep.data.splits import Split
 from evenstep.distributed.backend import Backend
 from evenstep.distributed.process import same_launch
@@ -22,7 +23,7 @@ def show_start(
     task: Task, backend: Backend, train: Split | None, held: Split | None, planner: Planner | None
 ) -> None:
     config = task.config
-    new = f"; new layers: {listed(task.untrained)}" if task.untrained else ""
+    new = f"; new layers: {listing(task.untrained, 3)}" if task.untrained else ""
     model = config.model or task.default_model or "built by the task"
     facts = {
         "Task": config.task,
@@ -48,10 +49,6 @@ def show_start(
             logger.info(f"{name:<9}{text}")
     if console.is_terminal and is_shown():
         console.print("", table, "")
-
-
-def listed(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def size_of(split: Split, purpose: str) -> str:

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from evenstep.data.examples import place_of
-from evenstep.data.labels import LabelMap, choose_labels, listing
+from evenstep.data.labels import LabelMap, choose_labels
+from evenstep.data.records import listing
 from evenstep.data.source import Row
 from evenstep.data.values import NamedValues, as_label
 from evenstep.errors import UserError
