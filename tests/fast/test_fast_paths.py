@@ -11,7 +11,8 @@ from torch.nn import functional
 from evenstep.fast import lm_head
 from evenstep.fast.kernels import fuse_activations
 from evenstep.fast.packing import layout, probe_packing
-from tests.support.jobs import EXACT, SHAPE, assert_same_run
+from tests.support import faults
+from tests.support.jobs import EXACT, SHAPE, assert_same_run, write_rows
 from tests.support.launch import train
 
 
@@ -38,7 +39,9 @@ def build(kind, auto, **settings):
         ("llama", "CausalLM"),
     ],
 )
-def test_packed_rows_give_the_same_outputs_and_gradients(kind, auto):
+@pytest.mark.parametrize("split_from", [1, 1000], ids=["attention by example", "masked rows"])
+def test_packed_rows_give_the_same_outputs_and_gradients(monkeypatch, kind, auto, split_from):
+    monkeypatch.setattr("evenstep.fast.packing.LONG_ENOUGH_TO_SPLIT", split_from)
     model, lengths = build(kind, auto), [40, 3, 17, 1, 22, 8, 8]
     packing = probe_packing(model, 64, causal=auto == "CausalLM")
     real = torch.arange(40) < torch.tensor(lengths)[:, None]
@@ -61,6 +64,22 @@ def test_packed_rows_give_the_same_outputs_and_gradients(kind, auto):
 )
 def test_a_model_that_packing_would_change_is_not_packed(kind, auto, settings):
     assert probe_packing(build(kind, auto, **settings), 64, causal=auto == "CausalLM") is None
+
+
+def test_long_examples_attend_one_by_one_also_with_checkpointing_and_shards(tiny, tmp_path):
+    rows = [{"text": "sun rain hill " * (17 + n % 4) + "road"} for n in range(9)]
+    flags = [*tiny.job("causal-lm"), *EXACT, "--train_data", write_rows(tmp_path / "rows.jsonl", rows)]
+    plain = train(tmp_path / "plain", *flags, "--fast_paths", "false").ok()
+    for name, hooks in (("ddp", []), ("fsdp", [faults.fsdp_on_cpu()])):
+        run = train(tmp_path / name, *flags, "--gradient_checkpointing", processes=2, hooks=hooks)
+        assert_same_run(run, plain)
+
+    model, lengths = build("gpt2", "CausalLM"), [60, 50]
+    packing = probe_packing(model, 64, causal=True)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        packing.run(model, {"input_ids": torch.full((2, 60), 5)}, layout(lengths, 60))
+    calls = [event for event in profile.events() if event.name == "aten::scaled_dot_product_attention"]
+    assert [call.input_shapes[0][2] for call in calls] == lengths * 2
 
 
 def test_packing_leaves_little_padding():

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 ATTENTION_PARITY = 1500  # the row width at which attention costs about as much as the rest of a layer
+LONG_ENOUGH_TO_SPLIT = 48  # mean length; below it, a call for each example costs more than it saves
 WINDOW_SETTINGS = ("sliding_window", "local_attention", "attention_chunk_size", "attention_window")
 
 
@@ -33,9 +34,9 @@ def fill_rows(lengths: list[int]) -> list[list[int]]:
     return min(attempt(count) for count in counts)[1]
 
 
-def layout(lengths: list[int], padded_length: int) -> dict[str, Tensor]:
+def layout(lengths: list[int], padded_length: int, *, one_row: bool = False) -> dict[str, Any]:
     """Indices between the padded and the packed layout. Made on the host, so no device is waited for."""
-    rows = fill_rows(lengths)
+    rows = [list(range(len(lengths)))] if one_row else fill_rows(lengths)
     width = max(sum(lengths[example] for example in row) for row in rows)
     take = np.zeros((len(rows), width), dtype=np.int64)
     owner = np.full((len(rows), width), -1)
@@ -48,7 +49,29 @@ def layout(lengths: list[int], padded_length: int) -> dict[str, Tensor]:
             owner[number, start + span] = example
             put[example, span] = number * width + start + span
             start += len(span)
-    return {"take": torch.from_numpy(take), "owner": torch.from_numpy(owner), "put": torch.from_numpy(put)}
+    indices = {"take": take, "owner": owner, "put": put}
+    return {name: torch.from_numpy(array) for name, array in indices.items()} | {"lengths": lengths}
+
+
+class SplittingMask(Tensor):
+    """The mask of one packed row. Given to torch's attention, it has each example attend on its own.
+
+    That skips the masked blocks, which a CPU would compute in full. To anything else it is a plain mask.
+    """
+
+    lengths: list[int]
+    causal: bool
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        mask = kwargs.get("attn_mask")
+        with torch._C.DisableTorchFunctionSubclass():
+            if func is not nn.functional.scaled_dot_product_attention or mask is None or len(args) != 3:
+                return func(*args, **kwargs)
+            kwargs = kwargs | {"attn_mask": None, "is_causal": mask.causal}
+            examples = zip(*(tensor.split(mask.lengths, dim=2) for tensor in args))
+            return torch.cat([func(*example, **kwargs) for example in examples], dim=2)
 
 
 @dataclass(frozen=True)
@@ -58,14 +81,19 @@ class Packing:
     causal: bool
     first_position: int
 
-    def run(
-        self, model: nn.Module, inputs: dict[str, Tensor], layout: dict[str, Tensor], **kwargs: Any
-    ) -> Any:
+    def run(self, model: nn.Module, inputs: dict[str, Tensor], places: dict[str, Any], **kwargs: Any) -> Any:
         """As `model(**inputs, **kwargs)`, except at padded positions."""
-        take, owner, put = layout["take"], layout["owner"], layout["put"]
+        lengths = places["lengths"]
+        splits = places["put"].is_cpu and sum(lengths) >= LONG_ENOUGH_TO_SPLIT * len(lengths)
+        if splits:
+            places = layout(lengths, places["put"].shape[1], one_row=True)
+        take, owner, put = places["take"], places["owner"], places["put"]
         packed = {name: value.flatten()[take] for name, value in inputs.items() if name != "attention_mask"}
         visible = owner[:, None, :, None] == owner[:, None, None, :]
         visible = visible.tril() if self.causal else visible
+        if splits:
+            visible = visible.as_subclass(SplittingMask)
+            visible.lengths, visible.causal = lengths, self.causal
 
         def unpack(module: nn.Module, args: Any, output: Any) -> Any:
             hidden = output.last_hidden_state.flatten(0, 1)
