@@ -105,7 +105,7 @@ def test_json_as_it_is_saved(read, content):
         ("a.csv", "text,label\nТрамвай,1\n".encode("cp1251"), "line 2.*--encoding"),
         ("a.csv", "text,label\ncafé,1\n".encode() + "café,0\n".encode("cp1252"), "line 3.*--encoding"),
         ("a.csv", bytes(range(9)) * 99, "not a text file"),
-        ("a.csv.gz", gzip.compress(b"text,label\nLate,1\n")[:-9], "can't be read"),
+        ("a.csv.gz", gzip.compress(b"text,label\nLate,1\n", mtime=0)[:-9], "can't be read"),
         ("a.txt", "Late again\nA kind driver\n", "no labels.*--train_targets"),
         ("a.jsonl", '{"text": "Late", "label": 0}\n\n{"text": \n', "line 3: not valid JSON"),
         (
