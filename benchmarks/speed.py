@@ -4,7 +4,8 @@
 
 FOLDER holds sst2/train_67349.tsv, sst2/dev.tsv, wikitext2/test.txt and self_instruct/seed_tasks.jsonl.
 Every run is a new process, and the contenders take turns. All of Trainer's settings are tried in the first
-round; the later rounds repeat its defaults and the fastest. Run it with nothing else running.
+round; the later rounds repeat its defaults and those within a tenth of the fastest. Run it with nothing else
+running.
 """
 
 import argparse
@@ -24,9 +25,13 @@ import torch
 
 from evenstep.config import Config
 from evenstep.data.batches import shuffled
+from evenstep.data.examples import Examples
 from evenstep.data.splits import encode, make_source, read
+from evenstep.fast.probing import stack_of
 from evenstep.job import make_task
+from evenstep.tasks.base import Conditions, Task
 from evenstep.tasks.next_token import targets_of
+from evenstep.tasks.text_classification import TextClassification
 
 WARM_UP = 2  # steps; the optimizer's state is made in the first, and memory peaks only after it
 HERE = Path(__file__).parent
@@ -93,16 +98,23 @@ def write_inputs(workload: Workload, data: Path, folder: Path, scale: int) -> di
     job = config.flat() | {"warm_up": encoded[:warm_up], "examples": encoded[warm_up:]}
     (folder / "job.json").write_text(json.dumps(job))
 
-    model: Any = task.build_model()
-    head = model.get_output_embeddings() if config.task != "text-classification" else None
-    layers = sum(
+    passes = 2 if not workload.steps else 4 if config.lora else 6  # frozen weights need no gradient
+    return {"tokens": timed.lengths.sum().item(), "flops": passes * multiplications(task, timed)}
+
+
+def multiplications(task: Task, examples: Examples) -> int:
+    """Of a forward pass that computes only what the loss needs. Attention is left out."""
+    model: Any = task.build_model().eval()
+    task.speed_up(model, Conditions(on_cpu=True))
+    in_layers = sum(
         w.numel() for name, w in model.named_parameters() if w.ndim == 2 and re.search(r"\.\d+\.", name)
     )
-    passes = 2 if not workload.steps else 4 if config.lora else 6  # frozen weights need no gradient
-    work = layers * timed.lengths.sum().item() + (
-        head.weight.numel() * timed.targets.sum().item() if head else 0
-    )
-    return {"tokens": timed.lengths.sum().item(), "flops": passes * work}
+    if isinstance(task, TextClassification):
+        at_targets = sum(stack_of(model).get_parameter(f"{n}.weight").numel() for n in task.spared_linears)
+        in_layers -= at_targets
+    else:
+        at_targets = model.get_output_embeddings().weight.numel()
+    return in_layers * int(examples.lengths.sum()) + at_targets * int(examples.targets.sum())
 
 
 def run(contender: str, workload: Workload, folder: Path) -> dict[str, float]:
@@ -132,8 +144,8 @@ def run(contender: str, workload: Workload, folder: Path) -> dict[str, float]:
                 printed += line
                 if line.startswith("Rows"):
                     result["start-up"] = time.perf_counter() - began
-                elif found := re.match(r"Scored .* in ([\d.]+) s", line):
-                    result["seconds"] = float(found[1])
+                elif found := re.match(r"Scored .* in ([\d.]+) s(?:, with ([\d.]+)% padding)?", line):
+                    result |= {"seconds": float(found[1]), "padding": float(found[2] or 0) / 100}
                 elif line.startswith("MEASURED"):
                     result |= json.loads(line.removeprefix("MEASURED"))
         if process.returncode:
@@ -167,16 +179,22 @@ def compare(name: str, data: Path, repeats: int, scale: int) -> None:
     )
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        size, rate = write_inputs(workload, data, folder, scale), matmul_rate()
+        size, rates = write_inputs(workload, data, folder, scale), [matmul_rate()]
         results = {one: [run(one, workload, folder)] for one in ("evenstep", "defaults", *tuned)}
-        best = min(tuned, key=lambda one: results[one][0]["seconds"])
-        results[f"{best} + allocator"] = [run(f"{best} + allocator", workload, folder)]
+        first = {one: results[one][0]["seconds"] for one in tuned}
+        leaders = [
+            one for one in sorted(tuned, key=first.__getitem__) if first[one] < 1.1 * min(first.values())
+        ]
+        with_allocator = f"{leaders[0]} + allocator"
+        results[with_allocator] = [run(with_allocator, workload, folder)]
         for _ in range(repeats - 1):
-            for one in ("evenstep", "defaults", best):
+            rates.append(matmul_rate())
+            for one in ("evenstep", "defaults", *leaders, with_allocator):
                 results[one].append(run(one, workload, folder))
+    rate = statistics.median(rates)
 
     def median(one: str, key: str) -> float:
-        return statistics.median(result.get(key, float("nan")) for result in results[one])
+        return statistics.median(result[key] for result in results[one])
 
     print(f"\n{name}: {size['tokens']:,} real tokens, matmul limit {rate / 1e9:.0f} GFLOP/s\n")
     print(
@@ -186,10 +204,12 @@ def compare(name: str, data: Path, repeats: int, scale: int) -> None:
     print("|---|---|---|---|---|---|---|---|")
     for one, runs in results.items():
         speeds, seconds = [size["tokens"] / result["seconds"] for result in runs], median(one, "seconds")
-        padding = 1 - size["tokens"] / median(one, "padded_tokens")
+        padding = (
+            runs[0]["padding"] if "padding" in runs[0] else 1 - size["tokens"] / median(one, "padded_tokens")
+        )
         print(
             f"| {one} | {len(runs)} | {size['tokens'] / seconds:.0f} ({min(speeds):.0f}-{max(speeds):.0f}) "
-            f"| {seconds / median('evenstep', 'seconds'):.2f}x | {f'{padding:.0%}' if padding >= 0 else '-'} "
+            f"| {seconds / median('evenstep', 'seconds'):.2f}x | {padding:.0%} "
             f"| {median(one, 'peak') / 1e9:.2f} | {median(one, 'start-up'):.1f} | "
             f"{size['flops'] / seconds / rate:.0%} |",
             flush=True,

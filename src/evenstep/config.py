@@ -142,7 +142,7 @@ class Hardware:
     max_micro_batch_size: int | None = option(None, "Most examples in one forward pass.", least=1)
     gradient_checkpointing: bool = option(False, "Recompute activations: less memory, more time.")
     balance: Literal["even", "speed"] = option("even", "speed gives a faster process more of each step.")
-    fast_paths: bool = option(True, "Pack examples and chunk the LM head, where a probe finds that exact.")
+    fast_paths: bool = option(True, "Skip padding and unused outputs, where a probe finds that exact.")
     torch_compile: bool = option(False, "Compile the model, and pad to a few fixed shapes.")
     dataloader_num_workers: int | None = option(
         None, "Processes that prepare batches ahead. Unset: up to 4, on spare cores.", least=0

@@ -16,8 +16,9 @@ from evenstep.config import Config
 from evenstep.data.batches import GlobalBatch, batches_by_length
 from evenstep.data.splits import Split, evaluation_split
 from evenstep.distributed.choosing import backend_for
-from evenstep.distributed.gathering import on_main, opened, parcel
+from evenstep.distributed.gathering import from_everyone, on_main, opened, parcel
 from evenstep.errors import is_out_of_memory
+from evenstep.fast.host import return_freed_memory
 from evenstep.job import Job, load_metrics, make_task, refuse_different_data
 from evenstep.loading import Loader, MicroBatch
 from evenstep.reporting.overview import show_end, show_start
@@ -40,7 +41,7 @@ def evaluate(job: Job, split: Split) -> Evaluation:
     """All processes get the metrics; only the main one gets the lines."""
     accelerator = job.accelerator
     everything: list[Scored] = []
-    began = time.perf_counter()
+    began, padded_tokens = time.perf_counter(), 0
     with (
         job.backend.evaluating(job.module, job.rebuild, job.task.generates) as module,
         Bar("Evaluating", len(split.examples), "example") as bar,
@@ -50,15 +51,17 @@ def evaluate(job: Job, split: Split) -> Evaluation:
         batches = batches_by_length(split.examples, EXAMPLES_BETWEEN_GATHERS * accelerator.num_processes)
         for batch, share in loader.shares(batches):
             scored = score_share(job, module, loader, batch, share)
+            padded_tokens += sum(micro.tokens for micro in share if micro.members)
             # Each carries its example's index, and filler was left out by it, so there is nothing to trim.
             gathered = accelerator.gather_for_metrics(parcel(accelerator, scored))
             if accelerator.is_main_process:
                 everything += [one for of_process in opened(gathered) for one in of_process]
             bar.advance(len(batch.examples))
+    return_freed_memory()
     seconds = time.perf_counter() - began
     lines: list[Line] = []
     metrics = on_main(accelerator, lambda: summarize(job.task, split, everything, lines))
-    return Evaluation(metrics, lines, split.rows, seconds)
+    return Evaluation(metrics, lines, split.rows, seconds, padded_tokens)
 
 
 @torch.no_grad()
@@ -135,7 +138,10 @@ def evaluate_model(config: Config, accelerator: Accelerator) -> dict[str, float]
     folder = on_main(accelerator, lambda: runs.make_folder(config.output_dir, "eval"))
 
     evaluation = evaluate(job, split)
-    logger.info(f"Scored {len(split.examples):,} examples in {evaluation.seconds:.2f} s.")
+    padded = sum(from_everyone(accelerator, evaluation.padded_tokens))
+    padding = 1 - int(split.examples.lengths.sum()) / padded if padded else 0
+    remark = f", with {padding:.1%} padding" if padding > 0 else ""
+    logger.info(f"Scored {len(split.examples):,} examples in {evaluation.seconds:.2f} s{remark}.")
     if accelerator.is_main_process:
         written = write_results(folder, task, evaluation, log=[])
         show_end(evaluation.metrics, folder, written, trained=False)

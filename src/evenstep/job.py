@@ -14,12 +14,13 @@ from evenstep.config import Config
 from evenstep.data.splits import Split, make_source, read, training_splits
 from evenstep.distributed.backend import Backend
 from evenstep.distributed.gathering import from_everyone, on_main
+from evenstep.distributed.process import is_on
 from evenstep.errors import UserError
 from evenstep.module import TaskModule, build_module
 from evenstep.planning import Planner, Shapes, micro_batch_overhead
 from evenstep.runs import read_if_there, read_model_notes
 from evenstep.tasks import BUILT_IN, task_class
-from evenstep.tasks.base import Task, metric
+from evenstep.tasks.base import Conditions, Task, metric
 
 logger = logging.getLogger(__name__)
 
@@ -30,14 +31,6 @@ FLAGS_OF_ONE_TASK = {
     "image_size": "image-classification",
 }
 
-# Tokens in a micro-batch. A CPU that runs out of memory is killed without a chance to cut finer, and gains
-# nothing from more. A GPU trains on all that fits.
-MAX_TOKENS = {
-    ("cpu", "train"): 4096,
-    ("cpu", "eval"): 2048,
-    ("other", "train"): math.inf,
-    ("other", "eval"): 16384,
-}
 MAX_EVAL_EXAMPLES = 256
 MAX_GENERATING_EXAMPLES = 64
 
@@ -98,7 +91,8 @@ class Job:
     def build(task: Task, accelerator: Accelerator, backend: Backend) -> "Job":
         config, module = task.config, build_module(task)
         if config.fast_paths and not (backend.fixed_shapes or config.torch_compile):
-            task.speed_up(module.eval().model)
+            recomputes = config.gradient_checkpointing or is_on("FSDP_ACTIVATION_CHECKPOINTING")
+            task.speed_up(module.eval().model, Conditions(accelerator.device.type == "cpu", recomputes))
         task.packs = all(from_everyone(accelerator, task.packs))  # the planners must agree
         weights = count_weights(module)
         if config.gradient_checkpointing:
@@ -120,7 +114,7 @@ class Job:
             processes,
             overhead=micro_batch_overhead(device, *self.weights),
             max_examples=most,
-            max_tokens=MAX_TOKENS["cpu" if device == "cpu" else "other", role],
+            max_tokens=self.max_tokens(split, role, device),
             packed=self.task.packs and not (role == "eval" and self.task.generates),
             lockstep=self.backend.lockstep,
         )
@@ -130,6 +124,17 @@ class Job:
             size = int(min(math.ceil(config.batch_size / processes), most))
             planner.shapes = Shapes.choose(lengths, longest, size, processes)
         return planner
+
+    def max_tokens(self, split: Split, role: str, device: str) -> float:
+        """In a micro-batch. A CPU that runs out of memory is killed, without a chance to cut finer."""
+        if device != "cpu":
+            return math.inf if role == "train" else 16384
+        if role == "train":
+            return 4096
+        if self.task.generates:  # each new token reads all weights, so many rows should share that
+            return 2048
+        # From a few examples or 512 tokens on, more at once costs memory and gains little.
+        return min(2048, max(512, 4 * int(split.examples.lengths.max(initial=0))))
 
 
 def count_weights(module: nn.Module) -> tuple[int, int]:

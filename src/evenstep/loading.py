@@ -68,7 +68,7 @@ class Collator(Dataset):
         # Filler is a copy of a real example, so that a task never has to tell the difference.
         batch = self.task.collate(loaded + loaded[-1:] * (cut.size - len(loaded)), cut.length)
         is_real = (torch.arange(cut.size) < len(cut.members)).float()
-        return MicroBatch(batch, is_real, cut.members, request.tokens)
+        return MicroBatch(batch, is_real, cut.members, self.task.packed_size(batch) or request.tokens)
 
 
 class Loader:

@@ -9,8 +9,9 @@ import transformers
 from torch.nn import functional
 
 from evenstep.fast import lm_head
-from evenstep.fast.kernels import fuse_activations
-from evenstep.fast.packing import layout, probe_packing
+from evenstep.fast.first_token import only_at, probe_spared_linears
+from evenstep.fast.kernels import AnyShapeGELU, swap_activations
+from evenstep.fast.packing import Packing, probe_packing
 from tests.support import faults
 from tests.support.jobs import EXACT, SHAPE, assert_same_run, write_rows
 from tests.support.launch import train
@@ -29,6 +30,10 @@ def build(kind, auto, **settings):
     return getattr(transformers, f"AutoModelFor{auto}").from_config(config).eval()
 
 
+def with_gradients(logits, model):
+    return logits, torch.autograd.grad(logits.square().mean(), list(model.parameters()))
+
+
 @pytest.mark.parametrize(
     ("kind", "auto"),
     [
@@ -43,13 +48,12 @@ def build(kind, auto, **settings):
 def test_packed_rows_give_the_same_outputs_and_gradients(monkeypatch, kind, auto, split_from):
     monkeypatch.setattr("evenstep.fast.packing.LONG_ENOUGH_TO_SPLIT", split_from)
     model, lengths = build(kind, auto), [40, 3, 17, 1, 22, 8, 8]
-    packing = probe_packing(model, 64, causal=auto == "CausalLM")
+    packing = probe_packing(model, 64, causal=auto == "CausalLM", on_cpu=True)
     real = torch.arange(40) < torch.tensor(lengths)[:, None]
     inputs = {"input_ids": torch.randint(2, 50, (7, 40)).masked_fill(~real, 1), "attention_mask": real.long()}
     results = []
-    for logits in (model(**inputs).logits, packing.run(model, inputs, layout(lengths, 40)).logits):
-        logits = logits[real] if logits.ndim == 3 else logits
-        results.append((logits, torch.autograd.grad(logits.square().mean(), list(model.parameters()))))
+    for logits in (model(**inputs).logits, packing.run(model, inputs, packing.layout(lengths, 40)).logits):
+        results.append(with_gradients(logits[real] if logits.ndim == 3 else logits, model))
     torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
 
 
@@ -63,7 +67,7 @@ def test_packed_rows_give_the_same_outputs_and_gradients(monkeypatch, kind, auto
     ids=["a sliding window", "a head that reads the token ids", "no position ids"],
 )
 def test_a_model_that_packing_would_change_is_not_packed(kind, auto, settings):
-    assert probe_packing(build(kind, auto, **settings), 64, causal=auto == "CausalLM") is None
+    assert probe_packing(build(kind, auto, **settings), 64, causal=auto == "CausalLM", on_cpu=True) is None
 
 
 def test_long_examples_attend_one_by_one_also_with_checkpointing_and_shards(tiny, tmp_path):
@@ -75,9 +79,9 @@ def test_long_examples_attend_one_by_one_also_with_checkpointing_and_shards(tiny
         assert_same_run(run, plain)
 
     model, lengths = build("gpt2", "CausalLM"), [60, 50]
-    packing = probe_packing(model, 64, causal=True)
+    packing = probe_packing(model, 64, causal=True, on_cpu=True)
     with torch.profiler.profile(record_shapes=True) as profile:
-        packing.run(model, {"input_ids": torch.full((2, 60), 5)}, layout(lengths, 60))
+        packing.run(model, {"input_ids": torch.full((2, 60), 5)}, packing.layout(lengths, 60))
     calls = [event for event in profile.events() if event.name == "aten::scaled_dot_product_attention"]
     assert [call.input_shapes[0][2] for call in calls] == lengths * 2
 
@@ -85,13 +89,16 @@ def test_long_examples_attend_one_by_one_also_with_checkpointing_and_shards(tiny
 def test_packing_leaves_little_padding():
     rng = random.Random(0)
     batches = [[rng.randint(3, 60) for _ in range(32)] for _ in range(20)]
+    layout = Packing(causal=False, first_position=0, on_cpu=False).layout
     assert sum(layout(lengths, 60)["take"].numel() for lengths in batches) < 1.05 * sum(map(sum, batches))
 
 
 @pytest.mark.parametrize(
     ("bias", "frozen", "tokens"), [(False, False, 23), (True, False, 23), (False, True, 23), (True, False, 0)]
 )
-def test_the_chunked_head_matches_cross_entropy(monkeypatch, bias, frozen, tokens):
+@pytest.mark.parametrize("block", [12, 60, 10**6], ids=["many blocks", "few blocks", "one block"])
+def test_the_chunked_head_matches_cross_entropy(monkeypatch, bias, frozen, tokens, block):
+    monkeypatch.setattr(lm_head, "LOGITS_IN_A_BLOCK", block)
     monkeypatch.setattr(lm_head, "LOGITS_IN_A_CHUNK", 200)
     torch.manual_seed(0)
     head = torch.nn.Linear(8, 50, bias=bias).requires_grad_(not frozen)
@@ -105,6 +112,25 @@ def test_the_chunked_head_matches_cross_entropy(monkeypatch, bias, frozen, token
         )
     ]
     torch.testing.assert_close(*results, atol=1e-5, rtol=1e-5)
+    with torch.no_grad():
+        evaluated = lm_head.token_losses(hidden, head, targets)
+    torch.testing.assert_close(evaluated, results[1][0], atol=1e-5, rtol=1e-5)
+
+
+def test_blocks_of_the_vocabulary_lose_no_precision_in_bf16(monkeypatch):
+    torch.manual_seed(0)
+    head, hidden = torch.nn.Linear(8, 500), torch.randn(23, 8, requires_grad=True)
+    targets = torch.randint(500, (23,))
+
+    def error(block):
+        monkeypatch.setattr(lm_head, "LOGITS_IN_A_BLOCK", block)
+        with torch.autocast("cpu", dtype=torch.bfloat16):
+            loss = lm_head.token_losses(hidden, head, targets).sum()
+        exact = functional.cross_entropy(head(hidden), targets, reduction="sum")
+        ours, right = (torch.autograd.grad(one, [hidden, head.weight]) for one in (loss, exact))
+        return max(((a - b).norm() / b.norm()).item() for a, b in zip(ours, right))
+
+    assert error(100) < 1.5 * error(10**6) < 0.02
 
 
 def test_the_chunked_head_refuses_unequal_weights():
@@ -126,12 +152,51 @@ def test_a_head_that_scales_or_caps_its_logits_is_not_chunked(kind, settings, pl
     assert lm_head.head_is_plain(build(kind, "CausalLM", **settings)) == plain
 
 
-def test_the_fused_activation_is_the_same_function():
-    model, ids = build("gpt2", "CausalLM"), torch.arange(2, 20)[None]
-    fused = copy.deepcopy(model)
-    fuse_activations(fused)
-    assert isinstance(fused.transformer.h[0].mlp.act, torch.nn.GELU)
-    torch.testing.assert_close(fused(ids).logits, model(ids).logits)
+@pytest.mark.parametrize(
+    ("kind", "auto", "kernel"), [("gpt2", "CausalLM", torch.nn.GELU), ("bert", "MaskedLM", AnyShapeGELU)]
+)
+def test_a_swapped_activation_is_the_same_function(kind, auto, kernel):
+    model, ids = build(kind, auto), torch.arange(2, 20)[None]
+    swapped = copy.deepcopy(model)
+    swap_activations(swapped, on_cpu=True)
+    assert any(isinstance(part, kernel) for part in swapped.modules())
+    results = [with_gradients(one(ids).logits, one) for one in (swapped, model)]
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("kind", ["bert", "distilbert", "roberta", "electra"])
+def test_a_last_layer_on_first_tokens_gives_the_same_outputs_and_gradients(kind):
+    model = build(kind, "SequenceClassification")
+    names, ids = probe_spared_linears(model), torch.randint(2, 50, (3, 11))
+    assert len(names) == 4  # all but the key's and the value's
+    with only_at(torch.tensor([0, 11, 22]), model, names):
+        spared = with_gradients(model(ids).logits, model)
+    torch.testing.assert_close(spared, with_gradients(model(ids).logits, model))
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "albert", "bert that takes a mean"])
+def test_a_model_that_needs_its_other_tokens_is_spared_nothing(kind):
+    model = build(kind.split()[0], "SequenceClassification")
+    if "mean" in kind:
+        model.bert.pooler.register_forward_pre_hook(lambda module, args: args[0].mean(dim=1, keepdim=True))
+    assert probe_spared_linears(model) == []
+
+
+def test_an_adapter_on_the_values_is_not_spared_while_it_is_still_zero():
+    peft = pytest.importorskip("peft")
+    model = build("bert", "SequenceClassification")
+    peft.get_peft_model(model, peft.LoraConfig(target_modules=["query", "value"]))
+    names = probe_spared_linears(model.eval())
+    assert any("query.lora_A" in name for name in names) and not any("value" in name for name in names)
+
+
+def test_rows_of_one_length_and_recomputed_layers_train_as_on_the_plain_path(tiny, tmp_path):
+    rows = [{"text": text, "label": text[0]} for text in ["sun rain", "hill road", "sun hill"] * 3]
+    flags = [*tiny.job("text-classification"), *EXACT, "--train_data", write_rows(tmp_path / "r.jsonl", rows)]
+    flags += ["--eval_data", tmp_path / "r.jsonl"]
+    plain = train(tmp_path / "plain", *flags, "--fast_paths", "false").ok()
+    assert_same_run(train(tmp_path / "fast", *flags), plain)
+    assert_same_run(train(tmp_path / "recomputed", *flags, "--gradient_checkpointing"), plain)
 
 
 @pytest.mark.parametrize("name", ["text-classification", "causal-lm", "lora"])

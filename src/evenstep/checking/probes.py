@@ -14,6 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from evenstep.checking.watching import TORCH, DeviceWatch, LossWatch, WrongDevice, tensors_in
 from evenstep.data.examples import Examples
+from evenstep.data.records import listing
 from evenstep.errors import UserError
 from evenstep.module import TaskModule, build_module, train_mode
 from evenstep.tasks.base import Batch, Data, Task
@@ -200,10 +201,9 @@ def gradients(trial: Trial) -> Iterator[Finding]:
         loss.backward()
     unused = [name for name, w in trial.module.model.named_parameters() if w.requires_grad and w.grad is None]
     if unused:
-        more = f" and {len(unused) - 4} more" if len(unused) > 4 else ""
         yield Finding(
             "fault",
-            f"No gradient reaches {', '.join(unused[:4])}{more}. Such parameters never learn, and they "
+            f"No gradient reaches {listing(unused, 4)}. Such parameters never learn, and they "
             "stall plain DDP. Use them, remove them, or call requires_grad_(False).",
         )
     if any(isinstance(part, _BatchNorm) and part.training for part in trial.module.modules()):

@@ -1,6 +1,5 @@
 """What the loops need to know of the hardware. This class is one device or DDP; FSDP and XLA extend it."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -13,6 +12,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from evenstep.config import Config
+from evenstep.distributed.process import local_processes
 
 Rebuild = Callable[[], nn.Module]
 """Makes a module like the one in training, anew and on the CPU."""
@@ -125,4 +125,4 @@ def saved_buffers(module: nn.Module) -> dict[str, Tensor]:
 
 
 def machine_processes(accelerator: Accelerator) -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", accelerator.num_processes))
+    return local_processes(accelerator.num_processes)

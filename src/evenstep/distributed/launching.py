@@ -17,7 +17,7 @@ from accelerate.utils import (
 )
 
 from evenstep.config import Config
-from evenstep.distributed.process import has_peers, set_by_launcher
+from evenstep.distributed.process import has_peers, is_on, local_processes, set_by_launcher
 from evenstep.errors import UserError
 from evenstep.fast.host import keep_freed_memory, usable_cores
 
@@ -98,7 +98,7 @@ def choose_precision(config: Config, on_xla: bool) -> str:
 def share_cores() -> None:
     """The launchers give each process one thread, which suits GPUs. A user's own setting is kept."""
     if "OMP_NUM_THREADS" not in os.environ or set_by_launcher("OMP_NUM_THREADS"):
-        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        neighbours = local_processes()
         if neighbours > 1 or os.environ.get("OMP_NUM_THREADS") == "1":
             threads = max(1, usable_cores() // neighbours)
             os.environ["OMP_NUM_THREADS"] = str(threads)
@@ -129,10 +129,6 @@ def refuse_substitutes(accelerator: Accelerator) -> None:
             raise UserError(
                 "FSDP1 is not supported. Set fsdp_version: 2, as accelerate_configs/fsdp.yaml does."
             )
-    local = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    local = local_processes()
     if accelerator.device.type == "cuda" and 1 < local < torch.cuda.device_count():
         logger.warning(f"Using {local} of {torch.cuda.device_count()} GPUs: --num_processes sets how many.")
-
-
-def is_on(variable: str) -> bool:
-    return os.environ.get(variable, "").lower() in ("1", "true", "yes")

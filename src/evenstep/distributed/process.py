@@ -35,6 +35,11 @@ def local_rank() -> int:
     return max(0, int(os.environ.get("LOCAL_RANK") or os.environ.get("PJRT_LOCAL_PROCESS_RANK") or 0))
 
 
+def local_processes(unless_told: int = 1) -> int:
+    """How many the launcher started on this machine."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", unless_told))
+
+
 def is_first() -> bool:
     """Whether this is the main process, before there is an Accelerator to ask."""
     return local_rank() == 0 and int(os.environ.get("RANK", 0)) == 0
@@ -47,6 +52,10 @@ def has_peers() -> bool:
 def error_stream() -> TextIO:
     """When its one process fails, `accelerate launch` prints that process's stderr a second time."""
     return sys.stdout if was_launched() and not has_peers() else sys.stderr
+
+
+def is_on(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true", "yes")
 
 
 def set_by_launcher(variable: str) -> bool:

@@ -14,10 +14,19 @@ def usable_cores() -> int:
     return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 
+def glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
 def keep_freed_memory() -> None:
     """glibc hands each large block back to the system, so every step would fault its pages in again."""
     tuned_by_user = any(name.startswith("MALLOC_") for name in os.environ)
-    if platform.libc_ver()[0] == "glibc" and not tuned_by_user:
-        libc = ctypes.CDLL(None)
+    if (libc := glibc()) and not tuned_by_user:
         libc.mallopt(M_MMAP_MAX, 0)
         libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def return_freed_memory() -> None:
+    """For the end of a phase, whose kept memory would otherwise add to the peak of the next."""
+    if libc := glibc():
+        libc.malloc_trim(0)

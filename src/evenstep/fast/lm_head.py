@@ -5,20 +5,52 @@ chunk of them ever exists, and its gradient is computed while it does.
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from evenstep.fast.packing import alike, probe_inputs
+from evenstep.fast.probing import alike, probe_inputs
 
 LOGITS_IN_A_CHUNK = 2**24
 LOGITS_IN_A_CHUNK_ON_A_GPU = 2**27
+LOGITS_IN_A_BLOCK = 2**20
+
+Tile = tuple[slice, list[slice]]
 
 
 def token_losses(hidden: Tensor, head: nn.Linear, targets: Tensor) -> Tensor:
     """As `cross_entropy(head(hidden), targets, reduction="none")`, for losses that get one weight."""
     return ChunkedLoss.apply(hidden, head.weight, head.bias, targets, torch.is_grad_enabled())
+
+
+def tiles(tokens: int, vocabulary: int, device: str, *, keeps_logits: bool) -> Iterator[Tile]:
+    """Chunks of tokens that fit in memory, each with blocks of the vocabulary that fit in a CPU's cache."""
+    room = LOGITS_IN_A_CHUNK if device == "cpu" else LOGITS_IN_A_CHUNK_ON_A_GPU
+    chunks = math.ceil(tokens * vocabulary / room) if keeps_logits or device != "cpu" else 1
+    for part in even_slices(tokens, chunks):
+        blocks = (part.stop - part.start) * vocabulary / LOGITS_IN_A_BLOCK if device == "cpu" else 1
+        yield part, even_slices(vocabulary, math.ceil(blocks))
+
+
+def even_slices(size: int, count: int) -> list[slice]:
+    count = max(1, min(size, count))
+    return [slice(size * number // count, size * (number + 1) // count) for number in range(count)]
+
+
+def within(block: slice, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Each target's index in this block, and whether it is there at all. Both as one row."""
+    ids = targets[None].clamp(block.start, block.stop - 1)
+    return ids - block.start, ids == targets
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor, *, is_first: bool) -> None:
+    """The first product overwrites `total`, which saves filling it with zeros."""
+    if total.dtype == left.dtype:
+        total.addmm_(left, right, beta=0 if is_first else 1)
+    else:
+        (total.copy_ if is_first else total.add_)(left @ right)
 
 
 class ChunkedLoss(torch.autograd.Function):
@@ -31,33 +63,38 @@ class ChunkedLoss(torch.autograd.Function):
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
         matrix = weight.to(dtype)
         losses = hidden.new_empty(len(targets), dtype=torch.float32)
-        d_hidden = torch.empty_like(hidden) if wanted[0] else None
+        d_hidden = torch.empty_like(hidden, dtype=torch.float32) if wanted[0] else None
         d_weight = torch.empty_like(weight) if wanted[1] else None
         d_bias = torch.zeros_like(bias) if bias is not None and wanted[2] else None
 
-        room = LOGITS_IN_A_CHUNK if device == "cpu" else LOGITS_IN_A_CHUNK_ON_A_GPU
-        chunks = max(1, math.ceil(len(targets) * len(weight) / room))
-        for number in range(chunks):
-            part = slice(len(targets) * number // chunks, len(targets) * (number + 1) // chunks)
-            inputs, ids = hidden[part].to(dtype), targets[None, part]
-            # A column for each token: MKL computes this product two to three times as fast as its transpose.
-            logits = (matrix @ inputs.T).float()
-            if bias is not None:
-                logits += bias[:, None]
-            of_target = logits.sub_(logits.amax(dim=0)).gather(0, ids)[0]
-            total = logits.exp_().sum(dim=0)
-            losses[part] = total.log() - of_target
-            if not any(wanted):
-                continue
-            d_logits = logits.div_(total).scatter_add_(0, ids, torch.full_like(total[None], -1)).to(dtype)
-            if d_hidden is not None:
-                d_hidden[part] = d_logits.T @ matrix
-            if d_weight is not None and d_weight.dtype == dtype:
-                d_weight.addmm_(d_logits, inputs, beta=1 if number else 0)
-            elif d_weight is not None:
-                (d_weight.add_ if number else d_weight.copy_)(d_logits @ inputs)
-            if d_bias is not None:
-                d_bias += d_logits.sum(dim=1)
+        for part, blocks in tiles(len(targets), len(weight), device, keeps_logits=any(wanted)):
+            inputs, of_target = hidden[part].to(dtype), torch.zeros_like(losses[part])
+            kept, tops, totals = [], [], []  # for each block: exp(logits - their top), that top, and the sum
+            for block in blocks:
+                # A column for each token: MKL computes this product faster than its transpose.
+                logits = (matrix[block] @ inputs.T).float()
+                if bias is not None:
+                    logits += bias[block, None]
+                ids, is_here = within(block, targets[part])
+                of_target += logits.gather(0, ids).where(is_here, 0)[0]
+                tops.append(logits.amax(dim=0))
+                totals.append(logits.sub_(tops[-1]).exp_().sum(dim=0))
+                if any(wanted):
+                    kept.append(logits)
+            top = torch.stack(tops).amax(dim=0)
+            rescaling = (torch.stack(tops) - top).exp()
+            total = (torch.stack(totals) * rescaling).sum(dim=0)
+            losses[part] = total.log() + (top - of_target)
+
+            for block, exps, scale in zip(blocks, kept, rescaling / total):
+                ids, is_here = within(block, targets[part])
+                d_logits = exps.mul_(scale).scatter_add_(0, ids, -is_here.float()).to(dtype)
+                if d_hidden is not None:
+                    add_product(d_hidden[part], d_logits.T, matrix[block], is_first=block.start == 0)
+                if d_weight is not None:
+                    add_product(d_weight[block], d_logits, inputs, is_first=part.start == 0)
+                if d_bias is not None:
+                    d_bias[block] += d_logits.sum(dim=1)
         ctx.gradients = d_hidden, d_weight, d_bias
         return losses
 

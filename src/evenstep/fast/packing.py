@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from evenstep.fast.probing import alike, probe_inputs, stack_of
+
 ATTENTION_PARITY = 1500  # the row width at which attention costs about as much as the rest of a layer
 LONG_ENOUGH_TO_SPLIT = 48  # mean length; below it, a call for each example costs more than it saves
 WINDOW_SETTINGS = ("sliding_window", "local_attention", "attention_chunk_size", "attention_window")
@@ -34,9 +36,8 @@ def fill_rows(lengths: list[int]) -> list[list[int]]:
     return min(attempt(count) for count in counts)[1]
 
 
-def layout(lengths: list[int], padded_length: int, *, one_row: bool = False) -> dict[str, Any]:
+def indices_of(rows: list[list[int]], lengths: list[int], padded_length: int) -> dict[str, Any]:
     """Indices between the padded and the packed layout. Made on the host, so no device is waited for."""
-    rows = [list(range(len(lengths)))] if one_row else fill_rows(lengths)
     width = max(sum(lengths[example] for example in row) for row in rows)
     take = np.zeros((len(rows), width), dtype=np.int64)
     owner = np.full((len(rows), width), -1)
@@ -50,7 +51,7 @@ def layout(lengths: list[int], padded_length: int, *, one_row: bool = False) -> 
             put[example, span] = number * width + start + span
             start += len(span)
     indices = {"take": take, "owner": owner, "put": put}
-    return {name: torch.from_numpy(array) for name, array in indices.items()} | {"lengths": lengths}
+    return {name: torch.from_numpy(array) for name, array in indices.items()}
 
 
 class SplittingMask(Tensor):
@@ -80,20 +81,23 @@ class Packing:
 
     causal: bool
     first_position: int
+    on_cpu: bool
+
+    def layout(self, lengths: list[int], padded_length: int) -> dict[str, Any]:
+        """The `places` of a batch, for `run`."""
+        if self.on_cpu and sum(lengths) >= LONG_ENOUGH_TO_SPLIT * len(lengths):
+            return indices_of([list(range(len(lengths)))], lengths, padded_length) | {"splits": lengths}
+        return indices_of(fill_rows(lengths), lengths, padded_length)
 
     def run(self, model: nn.Module, inputs: dict[str, Tensor], places: dict[str, Any], **kwargs: Any) -> Any:
         """As `model(**inputs, **kwargs)`, except at padded positions."""
-        lengths = places["lengths"]
-        splits = places["put"].is_cpu and sum(lengths) >= LONG_ENOUGH_TO_SPLIT * len(lengths)
-        if splits:
-            places = layout(lengths, places["put"].shape[1], one_row=True)
         take, owner, put = places["take"], places["owner"], places["put"]
         packed = {name: value.flatten()[take] for name, value in inputs.items() if name != "attention_mask"}
         visible = owner[:, None, :, None] == owner[:, None, None, :]
         visible = visible.tril() if self.causal else visible
-        if splits:
+        if "splits" in places:
             visible = visible.as_subclass(SplittingMask)
-            visible.lengths, visible.causal = lengths, self.causal
+            visible.lengths, visible.causal = places["splits"], self.causal
 
         def unpack(module: nn.Module, args: Any, output: Any) -> Any:
             hidden = output.last_hidden_state.flatten(0, 1)
@@ -105,27 +109,8 @@ class Packing:
             return model(**packed, attention_mask=visible, position_ids=positions, **kwargs)
 
 
-def stack_of(model: nn.Module) -> nn.Module:
-    """The module that holds the list of layers."""
-    return next(
-        part for part in model.modules() if any(isinstance(c, nn.ModuleList) for c in part.children())
-    )
-
-
-def probe_inputs(model: Any) -> tuple[dict[str, Tensor], list[int]]:
-    """A few short examples of uneven length, in ordinary tokens."""
-    lengths, size = [9, 5, 3, 2], model.get_input_embeddings().num_embeddings
-    ids = torch.randint(size // 4, size // 2, (4, 9), generator=torch.Generator().manual_seed(0))
-    mask = torch.arange(9) < torch.tensor(lengths)[:, None]
-    return {"input_ids": ids, "attention_mask": mask.long()}, lengths
-
-
-def alike(first: Tensor, second: Tensor) -> bool:
-    return first.shape == second.shape and bool((first - second).abs().max() <= 2e-5 * second.abs().max())
-
-
 @torch.no_grad()
-def probe_packing(model: Any, max_length: int, *, causal: bool) -> Packing | None:
+def probe_packing(model: Any, max_length: int, *, causal: bool, on_cpu: bool) -> Packing | None:
     """The way of packing that gives this model's own outputs, if there is one. `model` is in eval mode."""
     # A window longer than the probe would go unnoticed, and our mask would replace it.
     windows = [getattr(model.config, name, None) for name in WINDOW_SETTINGS]
@@ -135,22 +120,18 @@ def probe_packing(model: Any, max_length: int, *, causal: bool) -> Packing | Non
         return None
     inputs, lengths = probe_inputs(model)
     real = inputs["attention_mask"].bool()
-    for first_position in (
-        0,
-        (getattr(model.config, "pad_token_id", None) or 0) + 1,
-    ):  # RoBERTa's start later
-        packing = Packing(causal, first_position)
+    after_padding = (getattr(model.config, "pad_token_id", None) or 0) + 1  # where RoBERTa's positions start
+    for first_position in (0, after_padding):
+        packing = Packing(causal, first_position, on_cpu)
+        places = packing.layout(lengths, max(lengths))
         try:
-            own, packed = (
-                model.base_model(**inputs),
-                packing.run(model.base_model, inputs, layout(lengths, 9)),
-            )
+            own, packed = model.base_model(**inputs), packing.run(model.base_model, inputs, places)
             if not alike(packed.last_hidden_state[real], own.last_hidden_state[real]):
                 continue
             if causal:
                 return packing
             # A head that looks at the mask or at the token ids would see the packed ones.
-            own, packed = model(**inputs).logits, packing.run(model, inputs, layout(lengths, 9)).logits
+            own, packed = model(**inputs).logits, packing.run(model, inputs, places).logits
             if alike(packed[real], own[real]) if own.ndim == 3 else alike(packed, own):
                 return packing
         except Exception:  # whatever a model raises, it means that it can't take packed rows

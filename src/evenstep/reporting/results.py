@@ -29,6 +29,8 @@ class Evaluation:
     lines: list[Line]
     rows: Sequence[Row]
     seconds: float = 0.0
+    padded_tokens: int = 0
+    """The positions that this process computed, padding included."""
 
 
 def versions() -> dict[str, str]:

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import safetensors.torch
@@ -31,6 +31,14 @@ Line = dict[str, Any]
 """One line of predictions.jsonl."""
 
 metric: Callable[[str], Callable[[list, list], dict[str, float]]] = cache(load_metric)
+
+
+class Conditions(NamedTuple):
+    """How the model will be run, as far as its fast paths depend on that."""
+
+    on_cpu: bool
+    recomputes: bool = False
+    """Whether layers run again in the backward pass."""
 
 
 class Task(ABC):
@@ -118,9 +126,13 @@ class Task(ABC):
     def build_model(self) -> nn.Module:
         """A float32 model on the CPU."""
 
-    def speed_up(self, model: nn.Module) -> None:
+    def speed_up(self, model: nn.Module, conditions: Conditions) -> None:
         """Choose fast paths that need varying shapes. Called once, with the model in eval mode on the CPU."""
         return
+
+    def packed_size(self, batch: Batch) -> int | None:
+        """The positions computed for a batch, if a fast path has packed it."""
+        return None
 
     def forward(self, model: nn.Module, batch: Batch) -> Any:
         return model(batch["inputs"])

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from evenstep.errors import UserError
 from evenstep.fast.lm_head import head_is_plain, token_losses
-from evenstep.tasks.base import Batch, Data, Line, pad
+from evenstep.tasks.base import Batch, Conditions, Data, Line, pad
 from evenstep.tasks.pretrained import without_adapters
 from evenstep.tasks.text import IGNORED, TextTask, position_losses
 
@@ -40,8 +40,8 @@ class NextToken(TextTask):
             )
         return self.tokenizer.eos_token_id
 
-    def speed_up(self, model: nn.Module) -> None:
-        super().speed_up(model)
+    def speed_up(self, model: nn.Module, conditions: Conditions) -> None:
+        super().speed_up(model, conditions)
         self.chunks_head = head_is_plain(without_adapters(model))
 
     def collate(self, examples: list[Data], length: int | None) -> Batch:

@@ -4,15 +4,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from torch import Tensor, nn
 from torch.nn import functional
 
 from evenstep.data.cache import digest
 from evenstep.errors import UserError
-from evenstep.fast.kernels import fuse_activations
-from evenstep.fast.packing import Packing, layout, probe_packing
-from evenstep.tasks.base import Batch, Data, pad
+from evenstep.fast.kernels import swap_activations
+from evenstep.fast.packing import Packing, probe_packing
+from evenstep.tasks.base import Batch, Conditions, Data, pad
 from evenstep.tasks.pretrained import Pretrained, loading, without_adapters
 
 IGNORED = -100
@@ -94,9 +95,11 @@ class TextTask(Pretrained):
             [self.max_length, self.positions, self.head_settings()],
         )
 
-    def speed_up(self, model: nn.Module) -> None:
-        fuse_activations(model)
-        self.packing = probe_packing(without_adapters(model), self.max_length, causal=self.causal)
+    def speed_up(self, model: nn.Module, conditions: Conditions) -> None:
+        swap_activations(model, on_cpu=conditions.on_cpu)
+        self.packing = probe_packing(
+            without_adapters(model), self.max_length, causal=self.causal, on_cpu=conditions.on_cpu
+        )
         self.packs = self.packing is not None
 
     def collate_tokens(self, examples: list[Data], length: int | None) -> Batch:
@@ -109,7 +112,7 @@ class TextTask(Pretrained):
         if "token_type_ids" in examples[0]:
             inputs["token_type_ids"] = pad([example["token_type_ids"] for example in examples], 0, length)
         if self.packing and min(lengths) < max(lengths):
-            return {"inputs": inputs, "layout": layout(lengths, inputs["input_ids"].shape[1])}
+            return {"inputs": inputs, "layout": self.packing.layout(lengths, inputs["input_ids"].shape[1])}
         return {"inputs": inputs}
 
     def run(self, model: nn.Module, batch: Batch, **kwargs: Any) -> Any:
@@ -120,6 +123,16 @@ class TextTask(Pretrained):
     def logits(self, model: nn.Module, batch: Batch) -> Tensor:
         no_cache = {"use_cache": False} if getattr(self.model_config, "use_cache", False) else {}
         return self.run(model, batch, **no_cache).logits
+
+    def packed_size(self, batch: Batch) -> int | None:
+        return batch["layout"]["take"].numel() if "layout" in batch else None
+
+    def first_tokens(self, batch: Batch) -> Tensor:
+        """Where each example begins, counted through the rows that the layers see."""
+        if "layout" in batch:
+            return batch["layout"]["put"][:, 0]
+        ids = batch["inputs"]["input_ids"]
+        return torch.arange(0, ids.numel(), ids.shape[1], device=ids.device)
 
     def mark_targets(self, ids: list[int], is_target: list[bool]) -> str:
         edges = [i for i in range(len(ids)) if i == 0 or is_target[i] != is_target[i - 1]]
