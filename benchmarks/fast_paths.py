@@ -38,7 +38,6 @@ TRIALS: list[tuple[str, str, str, Any]] = [
     ("Attention by example", "wikitext", "fast.packing.LONG_ENOUGH_TO_SPLIT", math.inf),
     ("The chunked LM head", "wikitext", "tasks.next_token.head_is_plain", nothing),
     ("Blocks of the vocabulary", "wikitext-eval", "fast.lm_head.LOGITS_IN_A_BLOCK", math.inf),
-    ("A fused GELU", "wikitext", "tasks.text.swap_activations", nothing),
 ]
 
 

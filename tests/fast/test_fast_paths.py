@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from evenstep.fast import lm_head
 from evenstep.fast.first_token import only_at, probe_spared_linears
-from evenstep.fast.kernels import AnyShapeGELU, swap_activations
+from evenstep.fast.gelu import AnyShapeGELU, use_any_shape_gelu
 from evenstep.fast.packing import Packing, probe_packing
 from tests.support import faults
 from tests.support.jobs import EXACT, SHAPE, assert_same_run, write_rows
@@ -152,14 +152,11 @@ def test_a_head_that_scales_or_caps_its_logits_is_not_chunked(kind, settings, pl
     assert lm_head.head_is_plain(build(kind, "CausalLM", **settings)) == plain
 
 
-@pytest.mark.parametrize(
-    ("kind", "auto", "kernel"), [("gpt2", "CausalLM", torch.nn.GELU), ("bert", "MaskedLM", AnyShapeGELU)]
-)
-def test_a_swapped_activation_is_the_same_function(kind, auto, kernel):
-    model, ids = build(kind, auto), torch.arange(2, 20)[None]
+def test_the_gelu_for_any_shape_is_the_same_function():
+    model, ids = build("bert", "MaskedLM"), torch.arange(2, 20)[None]
     swapped = copy.deepcopy(model)
-    swap_activations(swapped, on_cpu=True)
-    assert any(isinstance(part, kernel) for part in swapped.modules())
+    use_any_shape_gelu(swapped)
+    assert isinstance(swapped.bert.encoder.layer[0].intermediate.intermediate_act_fn, AnyShapeGELU)
     results = [with_gradients(one(ids).logits, one) for one in (swapped, model)]
     torch.testing.assert_close(*results)
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from evenstep.data.examples import Example
 from evenstep.data.layouts import TEXT_PAIRS
 from evenstep.data.source import Row
-from evenstep.fast.kernels import swap_activations
+from evenstep.fast.gelu import use_any_shape_gelu
 from evenstep.tasks.base import Batch, Conditions, Data, pad
 from evenstep.tasks.generating import Generating
 from evenstep.tasks.text import IGNORED, position_losses
@@ -38,7 +38,8 @@ class Seq2Seq(Generating):
         return self.tokenizer(**text, truncation=True, max_length=self.max_length)["input_ids"], True
 
     def speed_up(self, model: nn.Module, conditions: Conditions) -> None:
-        swap_activations(model, on_cpu=conditions.on_cpu)
+        if conditions.on_cpu:
+            use_any_shape_gelu(model)
 
     def collate(self, examples: list[Data], length: int | None) -> Batch:
         labels = pad([example["labels"] for example in examples], IGNORED, length)

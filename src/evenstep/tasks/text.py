@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from evenstep.data.cache import digest
 from evenstep.errors import UserError
-from evenstep.fast.kernels import swap_activations
+from evenstep.fast.gelu import use_any_shape_gelu
 from evenstep.fast.packing import Packing, probe_packing
 from evenstep.tasks.base import Batch, Conditions, Data, pad
 from evenstep.tasks.pretrained import Pretrained, loading, without_adapters
@@ -96,7 +96,8 @@ class TextTask(Pretrained):
         )
 
     def speed_up(self, model: nn.Module, conditions: Conditions) -> None:
-        swap_activations(model, on_cpu=conditions.on_cpu)
+        if conditions.on_cpu:
+            use_any_shape_gelu(model)
         self.packing = probe_packing(
             without_adapters(model), self.max_length, causal=self.causal, on_cpu=conditions.on_cpu
         )
