@@ -179,6 +179,13 @@ def test_a_model_that_needs_its_other_tokens_is_spared_nothing(kind):
     assert probe_spared_linears(model) == []
 
 
+def test_the_probes_leave_sparse_attention_as_it_is():
+    model = build("big_bird", "SequenceClassification", bos_token_id=2, eos_token_id=3, sep_token_id=4)
+    probe_packing(model, 64, causal=False, on_cpu=True)
+    probe_spared_linears(model)
+    assert model.bert.attention_type == "block_sparse"
+
+
 def test_an_adapter_on_the_values_is_not_spared_while_it_is_still_zero():
     peft = pytest.importorskip("peft")
     model = build("bert", "SequenceClassification")

@@ -39,6 +39,8 @@ def only_at(places: Tensor, model: nn.Module, names: Sequence[str], elsewhere: f
 @torch.no_grad()
 def probe_spared_linears(model: Any) -> list[str]:
     """The last layer's Linears that the logits need at first tokens only. `model` is in eval mode."""
+    if model.config._attn_implementation != "sdpa":  # a short input makes BigBird's attention full for good
+        return []
     inputs, lengths = probe_inputs(model)
     firsts = torch.arange(len(lengths)) * max(lengths)
 
