@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Outside the checkout: it is 8 GB, and with torch_xla installed Accelerate always picks XLA.
 XLA_VENV ?= $(HOME)/.cache/evenstep/xla-venv
+XLA_NEWEST := $(XLA_VENV)-newest
 
 .PHONY: install train test test-answers test-xla lint docs
 
@@ -26,10 +27,20 @@ $(XLA_VENV)/installed: pyproject.toml constraints-xla.txt
 	$(XLA_VENV)/bin/pip install --quiet -c constraints-xla.txt torch_xla -e ".[test]"
 	touch $@
 
+# The libraries of constraints.txt, over the torch and torch_xla of the environment above.
+$(XLA_NEWEST)/installed: $(XLA_VENV)/installed constraints.txt
+	$(PYTHON) -m venv $(XLA_NEWEST)
+	echo $(XLA_VENV)/lib/python*/site-packages > $$(echo $(XLA_NEWEST)/lib/python*/site-packages)/xla.pth
+	grep -v '^torch==' constraints.txt > $(XLA_NEWEST)/constraints.txt
+	$(XLA_NEWEST)/bin/pip install --quiet -c $(XLA_NEWEST)/constraints.txt -e ".[test]"
+	touch $@
+
 # Never PJRT_DEVICE=TPU off a TPU: torch_xla would ask the cloud's metadata address for one.
-test-xla: $(XLA_VENV)/installed
-	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 PYTHONPATH=$(CURDIR)/src $(XLA_VENV)/bin/pytest -n 2 \
+ON_XLA := PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 PYTHONPATH=$(CURDIR)/src
+test-xla: $(XLA_NEWEST)/installed
+	$(ON_XLA) $(XLA_VENV)/bin/python -m pytest -n 2 \
 		tests/xla tests/test_flags.py tests/fast tests/distributed/test_fsdp.py $(ARGS)
+	$(ON_XLA) $(XLA_NEWEST)/bin/python -m pytest -n 2 tests/xla -k "every_task or default_job" $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

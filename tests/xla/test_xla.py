@@ -151,3 +151,10 @@ def test_notebook_launcher_on_its_tpu_branch(tiny, tmp_path):
 
 def test_the_launcher_calls_train_py_and_balancing_is_refused():
     shell(*launcher("tpu"), "train.py", "--balance", "speed", env=ON_XLA).refused("--balance speed", "XLA")
+
+
+def test_the_default_job_runs_through_the_launcher(tmp_path):
+    flags = ["--dropout", 0, "--max_steps", 2, "--logging_steps", 1]
+    run = shell(*launcher("tpu"), "train.py", *flags, "--output_dir", tmp_path / "xla", env=ON_XLA).ok()
+    assert "1 x XLA" in run.output
+    assert_same_steps(Result(0, run.output, tmp_path / "xla"), train(tmp_path / "cpu", *flags).ok())

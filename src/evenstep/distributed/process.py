@@ -20,6 +20,12 @@ import psutil
 
 from evenstep.errors import Stopped, UserError, is_out_of_memory, printable
 
+# Set on import, because the libraries may read them only once. A user's own value is kept.
+# transformers would swap layers for kernels from the Hub, which fails on a TPU and on an offline GPU.
+os.environ.setdefault("USE_HUB_KERNELS", "NO")
+# DDP's remark that find_unused_parameters found none comes from C++, which has no finer switch.
+os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 PATIENCE = 15  # seconds that a process leaves the first one of its machine to report an error
 

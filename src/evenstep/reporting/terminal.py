@@ -45,8 +45,6 @@ def show_messages(is_main: bool | None = None) -> None:
     logger.handlers, logger.propagate = [Messages(is_main)], False
     logger.setLevel(logging.INFO)
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")
-    # DDP's remark that find_unused_parameters found none comes from C++, which has no finer switch.
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     warnings.filterwarnings(
         "ignore", message=".*(find_unused_parameters=True|`broadcast_buffers` is deprecated)"
     )
