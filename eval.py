@@ -1,10 +1,123 @@
 """Evaluate a model, or predict with it:  accelerate launch eval.py --model RUN_DIR [--eval_data FILE]
 
-`main` is in src/evenstep/eval.py: it reads the flags, makes the Accelerator and runs the pass in
-src/evenstep/evaluation.py. The TPU launcher imports this file and calls `main` itself.
+Every example is scored once, on any number of processes. train.py calls `evaluate` too.
 """
 
-from evenstep.eval import main
+from evenstep.flags import check_flags, read_config
+
+if __name__ == "__main__":
+    check_flags("eval")  # so that --help and a mistyped flag don't wait for torch
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import send_to_device
+from torch import Tensor, nn
+
+from evenstep.config import Config
+from evenstep.data.global_batches import batches_by_length
+from evenstep.data.micro_batches import Loader, Share
+from evenstep.data.splits import Split, load_eval_split
+from evenstep.distributed.backend import Backend
+from evenstep.distributed.gathering import from_everyone, on_main
+from evenstep.distributed.launching import Launch
+from evenstep.distributed.process import clean_exit
+from evenstep.fast.host import return_freed_memory
+from evenstep.module import Losses, TaskModule, build_module
+from evenstep.reporting.evaluation import Evaluation
+from evenstep.reporting.overview import show_end, show_speed, show_start
+from evenstep.reporting.terminal import Bar, show_messages
+from evenstep.run_folder.creating import make_folder, refuse_if_taken
+from evenstep.run_folder.results import write_results
+from evenstep.tasks import make_task
+
+EXAMPLES_PER_GATHER = 256  # on each process
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """The launchers call this with no arguments. A notebook passes the flags as `argv`."""
+    with clean_exit():
+        config = read_config("eval", argv)
+        with Launch(config) as launch:
+            accelerator = Accelerator(
+                cpu=launch.on_cpu, mixed_precision=launch.mixed_precision, kwargs_handlers=[launch.timeout]
+            )
+            show_messages(accelerator.is_main_process)
+            evaluate_and_save(config, accelerator, launch.backend_for(accelerator))
+
+
+def evaluate_and_save(config: Config, accelerator: Accelerator, backend: Backend) -> None:
+    on_main(accelerator, lambda: refuse_if_taken(config.output_dir, "Choose another --output_dir."))
+    task = make_task(config)
+    split = load_eval_split(task, accelerator)
+    module = build_module(task, backend)
+    backend.prepare_to_evaluate(module)  # accelerator.prepare, without DDP
+    show_start(task, backend, None, split, None)
+    folder = on_main(accelerator, lambda: make_folder(config.output_dir, "eval"))
+
+    evaluation = evaluate(module, split, accelerator, backend)
+    if accelerator.is_main_process:
+        show_speed(evaluation)
+        show_end(evaluation.metrics, folder, write_results(folder, task, evaluation, log=[]), trained=False)
+
+
+def evaluate(module: TaskModule, split: Split, accelerator: Accelerator, backend: Backend) -> Evaluation:
+    """All processes get the metrics. Only the main one gets the predictions."""
+    task, evaluation = module.task, Evaluation(split)
+    batches = batches_by_length(split.examples, EXAMPLES_PER_GATHER * accelerator.num_processes)
+    with (
+        backend.evaluating(module, module.rebuild, task.generates) as model,
+        Loader(task, model, split, backend, training=False).shares(batches) as shares,
+        Bar("Evaluating", len(split.examples), "example") as bar,
+    ):
+        for share in shares:
+            ids, losses, predictions = share.fit_in_memory(partial(score, model.eval(), share, backend))
+
+            # Gather a loss for each example, not a batch's 0-d mean: batches differ in size.
+            # The tensors must have one shape on all processes, so pad them first.
+            ids, losses = send_to_device((ids, losses), accelerator.device)
+            ids, losses = accelerator.pad_across_processes((ids, losses), pad_index=-1)
+            ids, losses = send_to_device(accelerator.gather_for_metrics((ids, losses)), "cpu")
+            # gather_for_metrics trims only for a prepared loader. Here padding and filler have the id -1.
+            real = ids >= 0
+            # Predictions differ in length, so they travel as Python objects.
+            predicted, tokens = zip(*from_everyone(accelerator, (predictions, sum(share.tokens))))
+
+            if accelerator.is_main_process:
+                evaluation.add(
+                    ids[real], {name: loss[real] for name, loss in losses.items()}, predicted, tokens
+                )
+            bar.advance(len(share.batch.examples))
+    return_freed_memory()
+    evaluation.metrics = on_main(accelerator, lambda: evaluation.summarize(task))
+    return evaluation
+
+
+@torch.no_grad()
+def score(model: nn.Module, share: Share, backend: Backend) -> tuple[Tensor, Losses, dict[int, Any]]:
+    """This process's example ids, their losses by name, and their predictions by id."""
+    device = next(model.parameters()).device  # on a TPU, a task that generates runs on the host
+    outputs = []
+    for micro in share.micro_batches:
+        with share.catching_oom(micro), backend.autocast():
+            inputs = send_to_device(micro.inputs, device, non_blocking=True)
+            outputs.append(model(inputs, len(micro.ids), predict=True))
+        backend.run_graph()
+    outputs = send_to_device(outputs, "cpu")  # only now does the host wait for the device
+
+    ids = [number for micro in share.micro_batches for number in micro.ids]
+    predicted = [one for _, predictions in outputs for one in predictions.tolist()]
+    # A task may leave a named loss out of some batches, but all processes must gather the same ones.
+    names = from_everyone(backend.accelerator, [name for losses, _ in outputs for name in losses])
+    losses = {
+        name: torch.cat([losses.get(name, torch.zeros(len(predictions))) for losses, predictions in outputs])
+        for name in dict.fromkeys(sum(names, []))
+    }
+    return torch.tensor(ids), losses, dict(zip(ids, predicted))
+
 
 if __name__ == "__main__":
     main()

@@ -1,10 +1,247 @@
 """Train a model:  accelerate launch train.py [--config recipes/X.yaml] [flags]
 
-`main` is in src/evenstep/train.py: it reads the flags, makes the Accelerator and runs the loop in
-src/evenstep/training.py. The TPU launcher imports this file and calls `main` itself.
+A step's loss is the sum of its examples' losses, divided by the number of targets in the global batch.
+Every process knows that number, so the gradient is the same however the batch is split among processes
+and micro-batches. The model and its loss are in the task's file; docs/editing.md has common edits.
 """
 
-from evenstep.train import main
+from evenstep.flags import check_flags, read_config, schedule_settings
+
+if __name__ == "__main__":
+    check_flags("train")  # so that --help and a mistyped flag don't wait for torch
+
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from accelerate.utils import (
+    DistributedDataParallelKwargs,
+    GradientAccumulationPlugin,
+    send_to_device,
+    set_seed,
+)
+from evenstep.eval import evaluate
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from transformers import get_scheduler
+
+from evenstep.check import check_task
+from evenstep.config import Config
+from evenstep.data.micro_batches import Loader, Share
+from evenstep.data.splits import load_splits
+from evenstep.distributed.backend import Backend
+from evenstep.distributed.gathering import gather_numbers
+from evenstep.distributed.launching import Launch
+from evenstep.distributed.pace import Pace
+from evenstep.distributed.process import catching_signals, clean_exit
+from evenstep.module import build_module, remember_buffers, train_mode
+from evenstep.reporting.overview import show_start
+from evenstep.reporting.terminal import Bar, show_messages
+from evenstep.run_folder.run import RunFolder, refuse_to_overwrite
+from evenstep.tasks import make_task
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """The launchers call this with no arguments. A notebook passes the flags as `argv`."""
+    with clean_exit():
+        config = read_config("train", argv)
+        if config.check:
+            check_task(config)
+            return
+        # With find_unused_parameters, DDP sums in the same order in every step, so a resume is exact.
+        # Without broadcast_buffers, processes may run different numbers of forward passes.
+        ddp = DistributedDataParallelKwargs(
+            find_unused_parameters=True, broadcast_buffers=False, gradient_as_bucket_view=True
+        )
+        with Launch(config) as launch:
+            accelerator = Accelerator(
+                cpu=launch.on_cpu,  # or CPU processes wouldn't join one group
+                mixed_precision=launch.mixed_precision,
+                # We accumulate by ourselves, so `backward` must not divide, whatever the launcher says.
+                gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=1),
+                step_scheduler_with_optimizer=False,  # or it would step once for each process
+                kwargs_handlers=[ddp, launch.timeout],
+            )
+            show_messages(accelerator.is_main_process)
+            train(config, accelerator, launch.backend_for(accelerator))
+
+
+def make_optimizer(model: nn.Module, config: Config, fused: bool) -> Optimizer:
+    """A group's `lr` is its peak rate, which the scheduler multiplies."""
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    groups = [
+        {"params": [weight for weight in trained if weight.ndim > 1], "weight_decay": config.weight_decay},
+        {"params": [weight for weight in trained if weight.ndim <= 1], "weight_decay": 0.0},
+    ]
+    if config.optim == "sgd":
+        return torch.optim.SGD(groups, lr=config.learning_rate)
+    return torch.optim.AdamW(groups, lr=config.learning_rate, fused=fused or None)
+
+
+def make_scheduler(optimizer: Optimizer, config: Config, total_steps: int | None) -> LRScheduler:
+    kind, warmup_steps = schedule_settings(config, total_steps)
+    return get_scheduler(kind, optimizer, warmup_steps, total_steps)
+
+
+def train(config: Config, accelerator: Accelerator, backend: Backend) -> None:
+    """`backend` has the few things that differ between one device, DDP, FSDP and a TPU."""
+    refuse_to_overwrite(config, accelerator)
+    task = make_task(config)
+    train_split, eval_split = load_splits(task, accelerator)
+    total_steps = train_split.total_steps(config)
+
+    # `module` is the task's model and loss together. `model` is the same, wrapped for DDP or FSDP.
+    module = build_module(task, backend)
+    optimizer = make_optimizer(module.model, config, backend.fuses_optimizer)
+    scheduler = make_scheduler(optimizer, config, total_steps)
+    model, optimizer, scheduler = accelerator.prepare(module, optimizer, scheduler)
+    backend.check_prepared(model)
+    # The loader isn't prepared: it already gives each process its share of a batch, and repeats no example.
+    loader = Loader(task, module, train_split, backend, training=True)
+    pace = Pace(accelerator, model, loader.planner, balancing=config.balance == "speed")
+
+    state = {"optimizer": optimizer, "scheduler": scheduler}  # all that is named here is saved and resumed
+    scored = module  # the model that is evaluated, and written to model/
+
+    with RunFolder(task, train_split, eval_split, module, state, backend) as run:
+        if run.was_finished:
+            return
+        progress = run.resume()
+        show_start(task, backend, train_split, eval_split, loader.planner)
+        batches = (
+            () if progress.stopped_early else train_split.batches(config, progress.step, progress.position)
+        )
+
+        with (
+            catching_signals() as caught,
+            loader.shares(batches, pace.speeds) as shares,
+            Bar("Training", total_steps, "step", progress.step) as bar,
+        ):
+            for share in pace.timed(shares):
+                values = train_step(model, optimizer, scheduler, share, progress.step, accelerator, backend)
+                skipped, is_last = not math.isfinite(values["grad_norm"]), share.batch.is_last
+                progress.advance(share.batch.position, skipped)
+
+                # One process gets a signal or sees the timer first, but all must act in the same step.
+                own = {
+                    "signal": caught.signal,
+                    "save": run.minutes_unsaved >= (config.save_minutes or math.inf),
+                }
+                everyone = gather_numbers(accelerator, own | pace.measure(share.tokens))
+                signal, values = int(max(everyone["signal"])), values | pace.end_step(everyone)
+
+                bar.show_step(values["loss"])
+                if is_due(config.logging_steps, progress.step) or progress.step == 1 or is_last or skipped:
+                    run.log_step(progress.step, share.batch, values)
+                progress.stop_if_diverged(fp16=accelerator.scaler is not None)
+
+                if eval_split and is_due(config.eval_steps, progress.step) and not is_last:
+                    metrics = evaluate(scored, eval_split, accelerator, backend).metrics
+                    run.log_evaluation(progress.step, metrics)
+                    progress.track_best(metrics, task)
+
+                ending, is_best = (
+                    signal or is_last or progress.stopped_early,
+                    progress.best_step == progress.step,
+                )
+                if ending or is_best or any(everyone["save"]) or is_due(config.save_steps, progress.step):
+                    run.save(progress)
+                if signal:
+                    raise run.stopped_by(signal, progress.step)
+                if progress.stopped_early:
+                    break
+
+        # The last step is saved, so a failure from here on loses no training.
+        evaluation = None
+        if eval_split and not progress.stopped_early:
+            evaluation = evaluate(scored, eval_split, accelerator, backend)
+            run.log_evaluation(progress.step, evaluation.metrics)
+            progress.track_best(evaluation.metrics, task, is_last=True)
+        if progress.best_step not in (None, progress.step) and run.load_best(progress):
+            evaluation = None
+        if eval_split and evaluation is None:
+            evaluation = evaluate(scored, eval_split, accelerator, backend)
+        run.finish(backend.whole(scored, scored.rebuild), evaluation)
+
+
+def train_step(
+    model: nn.Module,
+    optimizer: Optimizer,
+    scheduler: LRScheduler,
+    share: Share,
+    step: int,
+    accelerator: Accelerator,
+    backend: Backend,
+) -> dict[str, Any]:
+    """One update from one global batch. What it returns is logged, and each number gets a chart."""
+    config = backend.config
+    train_mode(model)
+    restore_buffers = remember_buffers(model)  # BatchNorm's running statistics
+
+    def discard() -> None:
+        optimizer.zero_grad()
+        restore_buffers()
+
+    # If memory runs out, the share is split into smaller micro-batches and run again.
+    losses = share.fit_in_memory(lambda: accumulate(model, share, step, accelerator, backend), undo=discard)
+    seed_from(config.seed, step)  # from here on all processes draw the same random numbers
+
+    # For the log. A loss is 0-d and gather joins along the first axis, so give it one.
+    losses = {name: accelerator.gather(loss.reshape(1)).mean() for name, loss in losses.items()}
+
+    # Accelerate's clipping, unlike torch's, first unscales fp16 gradients and averages those of a TPU.
+    norm = accelerator.clip_grad_norm_(model.parameters(), config.max_grad_norm or math.inf)
+    values = {"learning_rate": scheduler.get_last_lr()[0], "grad_norm": backend.read(norm)}
+    if math.isfinite(values["grad_norm"]):  # the same on all processes, so they skip a step together
+        optimizer.step()
+        optimizer.zero_grad()
+    else:
+        discard()
+        backend.skip_step()
+    scheduler.step()
+    backend.run_graph()  # a TPU computes lazily; elsewhere this does nothing
+
+    parts = {name: loss.item() for name, loss in losses.items()}
+    return {"loss": sum(parts.values()), **{f"loss_{name}": parts[name] for name in parts if name}, **values}
+
+
+def accumulate(
+    model: nn.Module, share: Share, step: int, accelerator: Accelerator, backend: Backend
+) -> dict[str, Tensor]:
+    """Gradient accumulation over this process's micro-batches. Returns its part of each named loss."""
+    seed_from(backend.config.seed, step, accelerator.process_index)  # each process has its own dropout masks
+    # The all-reduce averages over the processes, so multiply by their number to get the sum.
+    scale = accelerator.num_processes / share.batch.targets
+    totals: dict[str, Tensor] = {}
+    for micro in share.micro_batches:
+        # DDP all-reduces in the last backward pass only. FSDP does in each, to keep the gradients sharded.
+        with nullcontext() if micro.syncs else accelerator.no_sync(model):
+            with share.catching_oom(micro), backend.autocast():
+                # Filler, which keeps an idle process in step or a TPU's shapes fixed, gets weight 0.
+                inputs, weights = micro.inputs, micro.is_real * scale
+                inputs, weights = send_to_device((inputs, weights), accelerator.device, non_blocking=True)
+                by_example = model(inputs, len(weights))
+                losses = {name: (loss * weights).sum() for name, loss in by_example.items()}
+            with share.catching_oom(micro, in_all_reduce=micro.syncs):
+                accelerator.backward(sum(losses.values()))
+        totals |= {name: totals.get(name, 0) + loss.detach() for name, loss in losses.items()}
+        backend.run_graph()
+    return totals
+
+
+def seed_from(*key: int) -> None:
+    """The random state follows from the seed and the step, so a checkpoint needn't store it."""
+    set_seed(int(np.random.RandomState(key).randint(2**31)))
+
+
+def is_due(every: int | None, step: int) -> bool:
+    return every is not None and step % every == 0
+
 
 if __name__ == "__main__":
     main()

@@ -16,7 +16,7 @@ import psutil
 
 from evenstep.config import Config
 from evenstep.data.splits import make_source, read, training_splits
-from evenstep.job import make_task
+from evenstep.tasks import make_task
 from tests.support.launch import ROOT, Group
 
 

@@ -24,13 +24,13 @@ from typing import Any
 import torch
 
 from evenstep.config import Config
-from evenstep.data.batches import shuffled
+from evenstep.data.global_batches import shuffled
 from evenstep.data.examples import Examples
 from evenstep.data.splits import encode, make_source, read
 from evenstep.fast.probing import stack_of
-from evenstep.job import make_task
+from evenstep.tasks import make_task
 from evenstep.tasks.base import Conditions, Task
-from evenstep.tasks.next_token import targets_of
+from evenstep.tasks.shared.next_token import targets_of
 from evenstep.tasks.text_classification import TextClassification
 
 WARM_UP = 2  # steps; the optimizer's state is made in the first, and memory peaks only after it

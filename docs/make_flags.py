@@ -4,7 +4,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
-from evenstep.config import EVAL_FLAGS, GROUPS
+from evenstep.config import GROUPS, about
 
 INTRODUCTION = """# Flags
 
@@ -36,7 +36,7 @@ def flags_page() -> str:
                 f" One of {', '.join(choices)}." * bool(choices)
             )
             default = "" if flag.default in (None, "") else f"`{str(flag.default).lower()}`"
-            lines.append(f"| `--{flag.name}` | {default} | {'yes' * (flag.name in EVAL_FLAGS)} | {meaning} |")
+            lines.append(f"| `--{flag.name}` | {default} | {'yes' * (about(flag).in_eval)} | {meaning} |")
         lines.append("")
     return "\n".join(lines)
 

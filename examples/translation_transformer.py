@@ -55,7 +55,7 @@ class Translation(Task):
         vocabulary: int = option(4000, "Word pieces, shared by both languages.", least=8)
         smoothing: float = option(0.1, "Label smoothing.", least=0, below=1)
 
-    sample = "sample:translations.tsv"
+    sample = "sample:sentence_pairs.tsv"
     layouts = [
         (
             Column("text", ("source",), flag="text_column"),

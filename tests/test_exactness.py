@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 
-from evenstep.data.splits import make_source, read, training_splits
+from evenstep.data.splits import load_splits
 from evenstep.flags import read_config
-from evenstep.job import make_task
-from evenstep.module import build_module, train_mode
+from evenstep.tasks import make_task
+from evenstep.module import build_on_cpu, train_mode
 from tests.support.jobs import EXACT, assert_same_predictions, assert_same_run
 from tests.support.launch import evaluate, train
 
@@ -27,10 +27,9 @@ def test_one_process_matches_a_plain_torch_loop(job, alone):
     """The plain loop takes one example at a time, so it knows no padding, no planner and no fast path."""
     task = make_task(read_config("train", map(str, [*job, *FLAGS])))
     trained = make_task(read_config("eval", ["--model", str(alone.folder)]))
-    rows = read(task, make_source(task, "train"))
-    task.state = trained.state or task.fit(rows.rows)
-    examples = training_splits(task, rows)[0].examples.with_targets()
-    module = build_module(task)
+    task.state = trained.state
+    examples = load_splits(task)[0].examples.with_targets()
+    module = build_on_cpu(task)
     train_mode(module)
     optimizer = torch.optim.SGD(module.parameters(), lr=0.05)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: 1 - done / STEPS)
@@ -50,7 +49,7 @@ def test_one_process_matches_a_plain_torch_loop(job, alone):
         scheduler.step()
         optimizer.zero_grad()
         assert (line["loss"], line["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-4)
-    torch.testing.assert_close(build_module(trained).state_dict(), module.state_dict(), atol=1e-5, rtol=0)
+    torch.testing.assert_close(build_on_cpu(trained).state_dict(), module.state_dict(), atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize(

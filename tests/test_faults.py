@@ -5,7 +5,8 @@ import time
 
 import pytest
 
-from evenstep.checkpoints import saved_steps, verified
+from evenstep.run_folder.checkpoints import verified
+from evenstep.storage import saved_steps
 from tests.support import faults
 from tests.support.jobs import EXACT, assert_identical_weights, assert_same_run, write_rows
 from tests.support.launch import start, train, wait_until

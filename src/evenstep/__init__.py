@@ -4,25 +4,28 @@ The names below, `evenstep.train.main`, `evenstep.eval.main` and the flags are t
 """
 
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 __all__ = ["Column", "Example", "Row", "Source", "Task", "UserError", "gather_mean", "option"]
 
+# evenstep.train and evenstep.eval are the two scripts at the root of a checkout. A wheel has them here.
+if not Path(__file__).with_name("train.py").exists():
+    __path__.append(str(Path(__file__).parents[2]))
+
 if TYPE_CHECKING:
     from evenstep.config import option
-    from evenstep.data.columns import Column
-    from evenstep.data.examples import Example
-    from evenstep.data.source import Row, Source
     from evenstep.distributed.gathering import gather_mean
     from evenstep.errors import UserError
-    from evenstep.tasks.base import Task
+    from evenstep.readers import Column, Row, Source
+    from evenstep.tasks.base import Example, Task
 
 _HOMES = {
-    "Column": "data.columns",
-    "Example": "data.examples",
-    "Row": "data.source",
-    "Source": "data.source",
+    "Column": "readers",
+    "Example": "tasks.base",
+    "Row": "readers",
+    "Source": "readers",
     "Task": "tasks.base",
     "UserError": "errors",
     "gather_mean": "distributed.gathering",

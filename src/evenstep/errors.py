@@ -1,6 +1,7 @@
-"""The ways in which a run ends early without a traceback."""
+"""The ways in which a run ends early without a traceback, and the wording of messages."""
 
 import re
+from collections.abc import Iterable
 
 
 class UserError(Exception):
@@ -24,3 +25,11 @@ def is_out_of_memory(error: BaseException) -> bool:
 def printable(text: str) -> str:
     """Messages quote users' data, whose control characters must not steer the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
+
+
+def listing(names: Iterable[object], most: int = 20) -> str:
+    """`a`, `b` and `c`, for messages."""
+    shown = [f"`{str(name)[:60]}`" for name in names]
+    if len(shown) > most:
+        shown[most:] = [f"{len(shown) - most:,} more"]
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]])) or "none"

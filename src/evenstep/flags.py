@@ -2,9 +2,10 @@
 
 import argparse
 import difflib
+import logging
 import math
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import MISSING, Field, fields
 from pathlib import Path
 from types import NoneType, UnionType
@@ -12,16 +13,19 @@ from typing import Any, Literal, NoReturn, Union, get_args, get_origin, get_type
 
 import jsonargparse
 
-from evenstep.config import EVAL_FLAGS, GROUPS, Config, Hardware, Reading
+from evenstep.config import GROUPS, SHARED_FLAGS, About, Config, ReadingFlags, about
+from evenstep.distributed.process import clean_exit, is_first
 from evenstep.errors import UserError
-from evenstep.runs import read_model_notes, read_run_config, read_yaml
-from evenstep.tasks import task_options
+from evenstep.storage import read_model_notes, read_run_config, read_yaml
+from evenstep.tasks import BUILT_IN_TASKS, DEFAULT_TASK, options_of, task_class, task_options
+
+logger = logging.getLogger(__name__)
 
 Script = Literal["train", "eval"]
 
 GLOBAL_BATCH = (
     "Set --batch_size to the examples in a step over all devices (per device x devices x accumulation). "
-    "A step is cut up automatically; --max_micro_batch_size caps one forward pass."
+    "A step is split automatically; --max_micro_batch_size caps one forward pass."
 )
 TRAINER_FLAGS = {
     "per_device_train_batch_size": GLOBAL_BATCH,
@@ -29,43 +33,66 @@ TRAINER_FLAGS = {
     "per_device_eval_batch_size": "Evaluation sizes its own batches; --max_micro_batch_size caps them.",
     "model_name_or_path": "Use --model.",
     "resume_from_checkpoint": "Use --resume, with the run's --output_dir.",
-    "warmup_ratio": "Use --warmup_steps, which takes a share below 1.",
+    "warmup_ratio": "Use --warmup_steps, which takes a fraction below 1.",
     "bf16": "Use --mixed_precision bf16.",
     "fp16": "Use --mixed_precision fp16.",
     "deepspeed": "DeepSpeed isn't supported. Use accelerate_configs/fsdp.yaml to shard a model.",
 }
 
 
+def check_flags(script: Script) -> None:
+    """Answer --help and refuse a bad flag. The scripts call this before they import torch."""
+    with clean_exit():
+        parse_flags(script, sys.argv[1:])
+    beside, installed = Path(sys.argv[0]).resolve().parent / "src/evenstep", Path(__file__).resolve().parent
+    if beside.is_dir() and beside != installed and is_first():
+        logger.warning(
+            f"Warning: {installed} is in use, so edits in {beside} do nothing. Run: pip install -e ."
+        )
+
+
 def read_config(script: Script, argv: Sequence[str] | None = None) -> Config:
+    config = parse_flags(script, list(sys.argv[1:] if argv is None else argv))
+    if not config.task:
+        from evenstep.tasks.shared.pretrained import infer_task
+
+        config.task = infer_task(str(config.model))
+    options = options_of(task_class(config.task))
+    own = {
+        flag.name: config.task_flags[flag.name] for flag in fields(options) if flag.name in config.task_flags
+    }
+    try:
+        config.options = vars(options(**own))
+    except TypeError as error:
+        raise UserError(f"The task needs a flag that wasn't given: {error}") from error
+    for name in config.task_flags.keys() - dir(config):  # any task may read config.prefix and the like
+        setattr(config, name, config.task_flags[name])
+    return config
+
+
+def parse_flags(script: Script, argv: list[str]) -> Config:
     """Flags win over --config, which wins over what a run folder remembers, which wins over the defaults."""
-    argv = list(sys.argv[1:] if argv is None else argv)
     early = peek(argv)
     from_file = read_yaml(Path(early.pop("config"))) if "config" in early else {}
     remembered = recall(script, from_file | early)
-    options = task_options((remembered | from_file | early).get("task") or Config.task)
+    task = (remembered | from_file | early).get("task") or (DEFAULT_TASK if script == "train" else "")
 
-    parser, known = make_parser(script, options)
-    if script == "eval":  # a recipe or a run's config also holds training flags
-        unused = {flag.name for group in GROUPS for flag in fields(group)} - EVAL_FLAGS
-        from_file = {name: value for name, value in from_file.items() if name not in unused}
-    refuse_unknown([*from_file, *(word[2:].split("=")[0] for word in argv if word.startswith("--"))], known)
+    parser, flags = make_parser(script, task)
+    known = {name: about(flag) for name, flag in flags.items()}
+    usable = [name for name, flag in known.items() if script == "train" or flag.in_eval]
+    # A recipe or a run's config may be given to eval.py, which passes over their training flags.
+    from_file = {name: value for name, value in from_file.items() if name in usable or name not in known}
+    typed = [word[2:].split("=")[0] for word in argv if word.startswith("--")]
+    refuse_unknown([*from_file, *typed], usable, known)
     given = parse_yaml_values(parser, from_file) | parser.parse_args(argv, defaults=False).as_dict()
-    given.pop("config", None)
-    given = {name: checked(known[name], value) for name, value in given.items()}
+    given = {name: checked(name, known[name], value) for name, value in given.items() if name != "config"}
 
-    kept = {name: value for name, value in remembered.items() if name in known and name not in given}
+    kept = {name: value for name, value in remembered.items() if name in usable and name not in given}
     forget_superseded(script, kept, given)
-    values = kept | given
-    own = {flag.name: values.pop(flag.name) for flag in option_fields(options) if flag.name in values}
-    try:
-        own = vars(options(**own)) if options else {}
-    except TypeError as error:
-        raise UserError(f"The task needs a flag that wasn't given: {error}") from error
-    if script == "eval" and "task" not in values and values.get("model"):
-        from evenstep.tasks.pretrained import infer_task
-
-        values["task"] = infer_task(values["model"])
-    return settled(script, Config(**values, options=own, inherited=frozenset(kept)))
+    defaults = {name: flag.default for name, flag in flags.items() if flag.default is not MISSING}
+    values = defaults | {"task": task} | kept | given
+    shared = {name: values.pop(name) for name in SHARED_FLAGS}
+    return settled(script, Config(**shared, task_flags=values, known=known, inherited=frozenset(kept)))
 
 
 def peek(argv: list[str]) -> dict[str, Any]:
@@ -87,8 +114,8 @@ def recall(script: Script, early: dict[str, Any]) -> dict[str, Any]:
         return {}
     folder = Path(str(early["model"]))
     remembered = read_run_config(folder) or read_model_notes(str(folder)).get("flags", {})
-    of_that_run_alone = {"output_dir", *(flag.name for flag in fields(Hardware))}
-    return {name: value for name, value in remembered.items() if name not in of_that_run_alone}
+    forgotten = {"output_dir", *(name for name, flag in SHARED_FLAGS.items() if flag.affects == "speed")}
+    return {name: value for name, value in remembered.items() if name not in forgotten}
 
 
 def forget_superseded(script: Script, kept: dict[str, Any], given: dict[str, Any]) -> None:
@@ -97,7 +124,7 @@ def forget_superseded(script: Script, kept: dict[str, Any], given: dict[str, Any
     if "num_train_epochs" in given:
         stale.append("max_steps")
     if script == "eval" and "eval_data" in given:
-        stale += ["eval_targets", *(flag.name for flag in fields(Reading))]
+        stale += ["eval_targets", *(flag.name for flag in fields(ReadingFlags))]
     for name in stale:
         kept.pop(name, None)
 
@@ -133,6 +160,21 @@ def settled(script: Script, config: Config) -> Config:
     return config
 
 
+def schedule_settings(config: Config, steps: int | None) -> tuple[str, int]:
+    """The kind of schedule, and its steps of warm-up. `steps` is None for a stream of unknown length."""
+    kind, warmup = config.lr_scheduler_type, config.warmup_steps
+    if steps is None and kind in ("linear", "cosine", "polynomial"):
+        logger.warning(f"A {kind} schedule needs --max_steps on a stream, so the learning rate won't decay.")
+        kind = "constant_with_warmup"
+    if 0 < warmup < 1 and steps is None:
+        raise UserError("--warmup_steps as a fraction needs --max_steps on a stream. Give a number of steps.")
+    if kind == "constant" and warmup:
+        logger.warning("The constant schedule ignores --warmup_steps; constant_with_warmup doesn't.")
+    if kind == "polynomial" and config.learning_rate <= 1e-7:
+        raise UserError("The polynomial schedule ends at 1e-7, so --learning_rate must be above that.")
+    return kind, math.ceil(warmup * (steps or 0)) if warmup < 1 else int(warmup)
+
+
 def absolute(value: str) -> str:
     path = Path(value).expanduser()
     is_local = path.exists() or (any(mark in value for mark in "*?") and "://" not in value)
@@ -151,25 +193,27 @@ class Parser(jsonargparse.ArgumentParser):
         raise UserError(f"{first_lines.replace('Parser key ', 'Bad value for ')} (see --help)")
 
 
-def make_parser(script: Script, options: type | None) -> tuple[Parser, dict[str, Field]]:
+def make_parser(script: Script, task: str) -> tuple[Parser, dict[str, Field]]:
+    """The parser, and the flags of both scripts. Of options with one name, the chosen task's wins."""
     parser = Parser(
         prog=f"{script}.py",
         usage=f"accelerate launch {script}.py [--config FILE] [flags]",
+        description=f"Built-in tasks: {', '.join(BUILT_IN_TASKS)}. The default is {DEFAULT_TASK}.",
         formatter_class=Help,
     )
     parser.allow_abbrev = False
     parser.add_argument("--config", metavar="FILE", help="A YAML file whose keys are these flags.")
-    known: dict[str, Field] = {}
-    for group in (*GROUPS, *([options] if options else [])):
-        hints = get_type_hints(group)
-        wanted = [f for f in fields(group) if script == "train" or group is options or f.name in EVAL_FLAGS]
-        section = parser.add_argument_group("The task's own" if group is options else group.__name__)
-        for flag in wanted:
-            if group is options and flag.name in {f.name for f in fields(Config)}:
+    groups = {group.__name__.removesuffix("Flags"): group for group in GROUPS}
+    groups |= {f"Options of {name}": task_options(name) for name in (task, *BUILT_IN_TASKS) if name}
+    flags: dict[str, Field] = {}
+    for title, group in groups.items():
+        section, hints = parser.add_argument_group(title), get_type_hints(group)
+        for flag in fields(group):
+            if flag.name in SHARED_FLAGS and group not in GROUPS:
                 raise UserError(f"The task's option `{flag.name}` is already a flag of evenstep: rename it.")
-            known[flag.name] = flag
-            section.add_argument(f"--{flag.name}", **argument(flag, hints[flag.name]))
-    return parser, known
+            if flags.setdefault(flag.name, flag) is flag and (script == "train" or about(flag).in_eval):
+                section.add_argument(f"--{flag.name}", **argument(flag, hints[flag.name]))
+    return parser, flags
 
 
 def argument(flag: Field, hint: Any) -> dict[str, Any]:
@@ -177,27 +221,27 @@ def argument(flag: Field, hint: Any) -> dict[str, Any]:
     if get_origin(hint) in (Union, UnionType) and NoneType in get_args(hint):
         hint = next(arg for arg in get_args(hint) if arg is not NoneType)
     default = None if flag.default is MISSING else flag.default
-    common = {"default": default, "help": flag.metadata.get("help", "").replace("%", "%%")}
+    common = {"default": default, "help": about(flag).help.replace("%", "%%")}
     if hint is bool:
-        return common | {"type": as_bool, "nargs": "?", "const": True, "metavar": "BOOL"}
+        return common | {"type": parse_bool, "nargs": "?", "const": True, "metavar": "BOOL"}
     if get_origin(hint) is list:
         (item,) = get_args(hint)
-        return common | {"type": item if item in (int, float) else as_text, "nargs": "+", "metavar": "X"}
+        return common | {"type": item if item in (int, float) else parse_text, "nargs": "+", "metavar": "X"}
     # As typed: read as YAML, a column named null or a prefix with a colon would stop being text.
     if hint is str:
-        return common | {"type": as_text, "metavar": "TEXT"}
+        return common | {"type": parse_text, "metavar": "TEXT"}
     if get_origin(hint) is Literal:
-        return common | {"type": as_text, "choices": get_args(hint)}
+        return common | {"type": parse_text, "choices": get_args(hint)}
     return common | {"type": hint} | ({"metavar": "N"} if hint in (int, float) else {})
 
 
-def as_bool(value: Any) -> bool:
+def parse_bool(value: Any) -> bool:
     if str(value).lower() not in ("true", "yes", "false", "no"):
         raise TypeError(f"expected true or false, not {value}")
     return str(value).lower() in ("true", "yes")
 
 
-def as_text(value: Any) -> str:
+def parse_text(value: Any) -> str:
     if isinstance(value, dict | list):
         raise TypeError(f"expected text, not {value}; put it in quotes")
     return "no" if value is False else str(value)  # YAML reads a bare `no` as false
@@ -213,31 +257,27 @@ def parse_yaml_values(parser: Parser, values: dict[str, Any]) -> dict[str, Any]:
     return parser.parse_object(values, defaults=False).as_dict()
 
 
-def checked(flag: Field, value: Any) -> Any:
+def checked(name: str, flag: About, value: Any) -> Any:
     if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str):
         value = [word.strip() for word in value[0].strip("[]").split(",")]
-    least, below, among = (flag.metadata.get(key) for key in ("least", "below", "among"))
+    least, below, among = flag.least, flag.below, flag.among
     if least is not None and not least <= value < (below or math.inf):
         bounds = f"at least {least}" + (f" and below {below}" if below else "")
-        raise UserError(f"--{flag.name} must be {bounds}, not {value}.")
+        raise UserError(f"--{name} must be {bounds}, not {value}.")
     if among and not set(value) <= set(among):
-        raise UserError(f"--{flag.name} takes {' and '.join(among)}, not {' '.join(value)}.")
+        raise UserError(f"--{name} takes {' and '.join(among)}, not {' '.join(value)}.")
     return value
 
 
-def refuse_unknown(names: Iterable[str], known: dict[str, Field]) -> None:
+def refuse_unknown(names: Iterable[str], known: Collection[str], everywhere: Collection[str]) -> None:
     for name in names:
         if name in known or name in ("help", "config"):
             continue
         if name in TRAINER_FLAGS:
             raise UserError(f"--{name} is not a flag here. {TRAINER_FLAGS[name]}")
-        if name in {flag.name for group in GROUPS for flag in fields(group)}:
+        if name in everywhere:
             raise UserError(f"--{name} is a flag of train.py, not of eval.py: leave it out.")
         near = difflib.get_close_matches(str(name), known, n=1)
         raise UserError(
             f"There is no flag --{name}. " + (f"Did you mean --{near[0]}?" if near else "See --help.")
         )
-
-
-def option_fields(options: type | None) -> tuple[Field, ...]:
-    return fields(options) if options else ()

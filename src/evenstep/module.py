@@ -1,7 +1,11 @@
-"""A task's model and its loss as one module, so that both pass through DDP's and FSDP's forward."""
+"""A task's model and its loss as one module, so that both pass through DDP's and FSDP's forward.
+
+train.py's `model(inputs, size)` is `TaskModule.forward`, which calls the task's `forward` and `loss`.
+"""
 
 import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +15,15 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.parallel import DistributedDataParallel
 
+from evenstep.distributed.backend import Backend
+from evenstep.distributed.gathering import from_everyone
+from evenstep.distributed.process import is_on
 from evenstep.errors import UserError
-from evenstep.runs import model_source
-from evenstep.tasks.base import Batch, Task
+from evenstep.storage import model_source
+from evenstep.tasks.base import Batch, Conditions, Task
 
 Losses = dict[str, Tensor]
-"""By name, each example's loss summed over its targets."""
+"""Each example's loss, summed over its targets. A task with one loss has it under the name ""."""
 
 
 class TaskModule(nn.Module):
@@ -25,6 +32,7 @@ class TaskModule(nn.Module):
         self.task, self.model = task, model
 
     def forward(self, batch: Batch, size: int, predict: bool = False) -> Any:
+        """The losses of a micro-batch of `size` examples; with `predict`, also their predictions."""
         if not predict:
             return self.losses(batch, size)
         output = self.task.forward(self.model, batch)
@@ -34,6 +42,9 @@ class TaskModule(nn.Module):
 
     def losses(self, batch: Batch, size: int) -> Losses:
         return named(self.task.loss(self.task.forward(self.model, batch), batch), size)
+
+    def rebuild(self) -> "TaskModule":
+        return build_on_cpu(self.task)
 
 
 def named(loss: Tensor | Losses, size: int) -> Losses:
@@ -53,8 +64,23 @@ def refuse_other_shape(value: Any, size: int, method: str) -> None:
         )
 
 
-def build_module(task: Task) -> TaskModule:
-    """On the CPU, and the same on every process, since all draw from the same seed."""
+def build_module(task: Task, backend: Backend) -> TaskModule:
+    """With the fast paths that suit it, and ready for an optimizer and for `accelerator.prepare`."""
+    config, module, accelerator = task.config, build_on_cpu(task), backend.accelerator
+    if config.fast_paths and not (backend.fixed_shapes or config.torch_compile):
+        recomputes = config.gradient_checkpointing or is_on("FSDP_ACTIVATION_CHECKPOINTING")
+        task.speed_up(module.eval().model, Conditions(accelerator.device.type == "cpu", recomputes))
+    task.packs = all(from_everyone(accelerator, task.packs))  # all processes must plan alike
+    if config.gradient_checkpointing:
+        backend.recompute_activations(module)
+    if config.torch_compile:
+        module.losses = torch.compile(module.losses, dynamic=False)  # type: ignore[method-assign]
+    backend.place(module)
+    return module
+
+
+def build_on_cpu(task: Task) -> TaskModule:
+    """The weights are the same on every process, since all draw from the same seed."""
     torch.manual_seed(task.config.seed)
     model = task.build_model()
     for wrapper in (
@@ -70,7 +96,7 @@ def build_module(task: Task) -> TaskModule:
         set_dropout(model, task.config.dropout)
     for part in model.modules():
         if isinstance(part, _BatchNorm):
-            survive_single_values(part)
+            part.forward = partial(normalize_any_batch, part, part.forward)  # type: ignore[method-assign]
     return TaskModule(task, model)
 
 
@@ -86,20 +112,15 @@ def set_dropout(model: nn.Module, rate: float) -> None:
                     setattr(owner, name, rate)
 
 
-def survive_single_values(norm: _BatchNorm) -> None:
+def normalize_any_batch(norm: _BatchNorm, plain: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
     """One row with a 1x1 feature map has no statistics, and would crash. It gets the running ones."""
-    plain = norm.forward
-
-    def forward(values: Tensor) -> Tensor:
-        if not norm.training or values.numel() > values.shape[1]:
-            return plain(values)
-        # Copies, since the next micro-batch updates the statistics in place.
-        mean, variance = (
-            None if kept is None else kept.clone() for kept in (norm.running_mean, norm.running_var)
-        )
-        return nn.functional.batch_norm(values, mean, variance, norm.weight, norm.bias, eps=norm.eps)
-
-    norm.forward = forward  # type: ignore[method-assign, assignment]
+    if not norm.training or values.numel() > values.shape[1]:
+        return plain(values)
+    # Copies, since the next micro-batch updates the statistics in place.
+    mean, variance = (
+        None if kept is None else kept.clone() for kept in (norm.running_mean, norm.running_var)
+    )
+    return nn.functional.batch_norm(values, mean, variance, norm.weight, norm.bias, eps=norm.eps)
 
 
 def train_mode(module: nn.Module) -> None:

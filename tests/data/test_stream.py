@@ -3,7 +3,7 @@ import pytest
 from evenstep.config import Config
 from evenstep.data.splits import make_source
 from evenstep.data.stream import Stream
-from evenstep.job import make_task
+from evenstep.tasks import make_task
 from tests.support import faults
 from tests.support.jobs import EXACT, WORDS, assert_identical_weights, assert_same_run, write_rows
 from tests.support.launch import read_lines, train

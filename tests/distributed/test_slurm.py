@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from evenstep.checkpoints import saved_steps
+from evenstep.storage import saved_steps
 from tests.support.launch import finish, free_port, popen, wait_until
 
 SRUN = """#!/bin/bash

@@ -52,7 +52,7 @@ def test_packed_rows_give_the_same_outputs_and_gradients(monkeypatch, kind, auto
     real = torch.arange(40) < torch.tensor(lengths)[:, None]
     inputs = {"input_ids": torch.randint(2, 50, (7, 40)).masked_fill(~real, 1), "attention_mask": real.long()}
     results = []
-    for logits in (model(**inputs).logits, packing.run(model, inputs, packing.layout(lengths, 40)).logits):
+    for logits in (model(**inputs).logits, packing.run(model, inputs, packing.indices(lengths, 40)).logits):
         results.append(with_gradients(logits[real] if logits.ndim == 3 else logits, model))
     torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
 
@@ -81,7 +81,7 @@ def test_long_examples_attend_one_by_one_also_with_checkpointing_and_shards(tiny
     model, lengths = build("gpt2", "CausalLM"), [60, 50]
     packing = probe_packing(model, 64, causal=True, on_cpu=True)
     with torch.profiler.profile(record_shapes=True) as profile:
-        packing.run(model, {"input_ids": torch.full((2, 60), 5)}, packing.layout(lengths, 60))
+        packing.run(model, {"input_ids": torch.full((2, 60), 5)}, packing.indices(lengths, 60))
     calls = [event for event in profile.events() if event.name == "aten::scaled_dot_product_attention"]
     assert [call.input_shapes[0][2] for call in calls] == lengths * 2
 
@@ -89,7 +89,7 @@ def test_long_examples_attend_one_by_one_also_with_checkpointing_and_shards(tiny
 def test_packing_leaves_little_padding():
     rng = random.Random(0)
     batches = [[rng.randint(3, 60) for _ in range(32)] for _ in range(20)]
-    layout = Packing(causal=False, first_position=0, on_cpu=False).layout
+    layout = Packing(causal=False, first_position=0, on_cpu=False).indices
     assert sum(layout(lengths, 60)["take"].numel() for lengths in batches) < 1.05 * sum(map(sum, batches))
 
 
@@ -149,7 +149,8 @@ def test_the_chunked_head_refuses_unequal_weights():
     ],
 )
 def test_a_head_that_scales_or_caps_its_logits_is_not_chunked(kind, settings, plain):
-    assert lm_head.head_is_plain(build(kind, "CausalLM", **settings)) == plain
+    model = build(kind, "CausalLM", **settings)
+    assert lm_head.head_is_plain(model, lambda inputs: model(**inputs).logits) == plain
 
 
 def test_the_gelu_for_any_shape_is_the_same_function():

@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from evenstep import training
+import evenstep.train
 from evenstep.module import TaskModule
 
 
@@ -30,13 +30,13 @@ def rank():
 
 
 def before_step(action):
-    plain = training.Learner.step
+    plain = evenstep.train.train_step
 
-    def step(self, batch, share, done):
-        action(done + 1, self)
-        return plain(self, batch, share, done)
+    def step(model, optimizer, scheduler, share, done, *rest):
+        action(done + 1, model)
+        return plain(model, optimizer, scheduler, share, done, *rest)
 
-    training.Learner.step = step
+    evenstep.train.train_step = step
 
 
 def around_loss(change):
@@ -128,12 +128,12 @@ def fsdp_on_cpu():
 
 @hook
 def print_shards():
-    def action(step, learner):
+    def action(step, model):
         if step == 2:
-            local = sum(weight.to_local().numel() for weight in learner.model.parameters())
-            units = [type(part).__name__ for part in learner.model.modules() if hasattr(part, "reshard")]
+            local = sum(weight.to_local().numel() for weight in model.parameters())
+            units = [type(part).__name__ for part in model.modules() if hasattr(part, "reshard")]
             print(
-                f"holds {local / sum(weight.numel() for weight in learner.model.parameters()):.1f} in {units}"
+                f"holds {local / sum(weight.numel() for weight in model.parameters()):.1f} in {units}"
             )
 
     before_step(action)
@@ -146,7 +146,7 @@ def print_syncs():
 
     from evenstep.distributed import pace
 
-    counts, plain_step, plain_reduce = {}, training.Learner.step, pace.allreduce_hook
+    counts, plain_step, plain_reduce = {}, evenstep.train.train_step, pace.allreduce_hook
 
     class Reads(TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
@@ -164,14 +164,14 @@ def print_syncs():
         counts["reduces"] += bucket.is_last()
         return plain_reduce(state, bucket)
 
-    def step(self, batch, share, done):
+    def step(model, optimizer, scheduler, share, *rest):
         counts.update(reads=0, reduces=0)
         with Reads():
-            line = plain_step(self, batch, share, done)
-        print(f"syncs {len(share)} {counts['reads']} {counts['reduces']}")
+            line = plain_step(model, optimizer, scheduler, share, *rest)
+        print(f"syncs {len(share.micro_batches)} {counts['reads']} {counts['reduces']}")
         return line
 
-    training.Learner.step, pace.allreduce_hook = step, reduce
+    evenstep.train.train_step, pace.allreduce_hook = step, reduce
 
 
 @hook
@@ -196,7 +196,5 @@ def print_encoding():
 @hook
 def fail_to_join():
     """What happens to a script that leaves out cpu=True."""
-    from evenstep.distributed import launching
-
-    plain = launching.Accelerator
-    launching.Accelerator = lambda **kwargs: plain(**kwargs | {"cpu": False})
+    plain = evenstep.train.Accelerator
+    evenstep.train.Accelerator = lambda **kwargs: plain(**kwargs | {"cpu": False})

@@ -5,6 +5,7 @@ They are forked from a server that has imported the libraries, and get the envir
 """
 
 import gc
+import importlib
 import json
 import multiprocessing
 import os
@@ -27,16 +28,10 @@ SHARED = ROOT.parent / "shared"
 ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
 
 MODELS = ("bert", "gpt2", "llama", "t5", "vit", "resnet")
-os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # as train.py does, before torch is imported
 context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(
     [
-        *(
-            "evenstep.training",
-            "evenstep.check",
-            "evenstep.metrics.modules",
-            "evenstep.distributed.launching",
-        ),
+        *("evenstep.train", "evenstep.metrics.offline"),
         *("peft", "sklearn.metrics", "sacrebleu", "rouge_score.rouge_scorer", "seqeval.metrics", "pytest"),
         *("matplotlib.figure", "matplotlib.backends.backend_svg", "torch.utils.tensorboard"),
         *("transformers.optimization", "transformers.models.auto.tokenization_auto"),
@@ -120,6 +115,11 @@ def run_script(script, *argv):
     runpy.run_path(script, run_name="__main__")
 
 
+def run_main(script, *argv):
+    """As the TPU launcher and a notebook do it. The module is the one that faults.py patches."""
+    importlib.import_module(f"evenstep.{script}").main(argv)
+
+
 class Group:
     """`hooks` are called in each process first; see faults.py."""
 
@@ -161,7 +161,7 @@ class Group:
 
 def start(script, folder, *flags, **options):
     argv = [str(flag) for flag in (*flags, "--output_dir", folder)]
-    return Group(run_script, str(ROOT / script), *argv, folder=Path(folder), **options)
+    return Group(run_main, script.removesuffix(".py"), *argv, folder=Path(folder), **options)
 
 
 def train(folder, *flags, timeout=180, **options):

@@ -19,8 +19,7 @@ from torch_xla import runtime
 from torch_xla.core import xla_model
 from torch_xla.distributed import xla_multiprocessing
 
-import evenstep.train
-import evenstep.training  # once, before the fork
+import evenstep.train  # once, before the fork
 
 
 def pose_as_a_tpu():

@@ -6,8 +6,8 @@ import torch
 import transformers
 from sklearn.metrics import f1_score, mean_squared_error
 
-from evenstep.data.labels import LabelMap, choose_labels
-from evenstep.data.values import ClassName
+from evenstep.tasks.shared.labels import LabelMap, choose_labels
+from evenstep.readers.values import ClassName
 from evenstep.errors import UserError
 from tests.support.jobs import WORDS, write_rows
 from tests.support.launch import SHARED, evaluate, train

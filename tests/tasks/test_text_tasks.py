@@ -7,7 +7,7 @@ import transformers
 from seqeval.metrics import f1_score
 
 from evenstep.config import Config
-from evenstep.job import make_task
+from evenstep.tasks import make_task
 from evenstep.tasks.token_classification import as_iob2
 from tests.support.jobs import WORDS, write_rows
 from tests.support.launch import evaluate, read_lines, train

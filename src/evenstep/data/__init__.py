@@ -1,1 +1,1 @@
-"""Files -> rows -> encoded examples -> global batches."""
+"""Rows -> encoded examples -> global batches -> micro-batches."""

@@ -1,6 +1,5 @@
 """Rows and examples on disk, in `datasets`' cache: made by one process, memory-mapped by all."""
 
-import hashlib
 import json
 import logging
 import pickle
@@ -17,9 +16,9 @@ import numpy as np
 import pyarrow as pa
 from filelock import FileLock
 
-from evenstep.runs import write_json, written_aside
+from evenstep.storage import write_json, written_aside
 
-logger = logging.getLogger("evenstep.data")
+logger = logging.getLogger("evenstep.readers")
 
 CHUNK = 1000
 Entry = tuple[Any, tuple[int, ...]]
@@ -63,18 +62,18 @@ def cached(key: str | None, make: Callable[[dict[str, Any]], Iterable[Entry]]) -
     folder = cache_folder()
     if key is None:
         with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as private:
-            write(Path(private) / "data.arrow", make)
-            return read(Path(private) / "data.arrow")
+            write_entries(Path(private) / "data.arrow", make)
+            return read_entries(Path(private) / "data.arrow")
     path = folder / f"{key}.arrow"
     # A file lock and not a barrier: it also does the right thing for machines that share no cache.
     with FileLock(path.with_suffix(".lock")):
         with suppress(OSError, ValueError):
-            return read(path)
-        write(path, make)
-    return read(path)
+            return read_entries(path)
+        write_entries(path, make)
+    return read_entries(path)
 
 
-def write(path: Path, make: Callable[[dict[str, Any]], Iterable[Entry]]) -> None:
+def write_entries(path: Path, make: Callable[[dict[str, Any]], Iterable[Entry]]) -> None:
     schema = pa.schema({"value": pa.large_binary(), "numbers": pa.list_(pa.int32())})
     facts: dict[str, Any] = {}
     with (
@@ -89,7 +88,7 @@ def write(path: Path, make: Callable[[dict[str, Any]], Iterable[Entry]]) -> None
     write_json(path.with_suffix(".json"), {"facts": facts, "messages": messages})
 
 
-def read(path: Path) -> Stored:
+def read_entries(path: Path) -> Stored:
     notes = json.loads(path.with_suffix(".json").read_text(encoding="utf-8"))
     table = datasets.table.MemoryMappedTable.from_file(str(path)).table
     numbers = [chunk.flatten().to_numpy().reshape(len(chunk), -1) for chunk in table["numbers"].chunks]
@@ -101,7 +100,7 @@ def read(path: Path) -> Stored:
 
 @contextmanager
 def held_back() -> Iterator[list[tuple[int, str]]]:
-    """Collect the data package's messages instead of showing them."""
+    """Collect the readers' messages instead of showing them."""
     messages: list[tuple[int, str]] = []
 
     class Collector(logging.Handler):
@@ -122,20 +121,3 @@ def chunks(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
     iterator = iter(items)
     while chunk := list(islice(iterator, size)):
         yield chunk
-
-
-def digest(*values: Any) -> str:
-    """Depends on the values alone, and not on the machine or on Python's version."""
-    return hashlib.sha256(json.dumps(values, sort_keys=True, default=_content).encode()).hexdigest()[:32]
-
-
-def _content(value: Any) -> Any:
-    if isinstance(value, Path):
-        return _content(value.read_bytes()) if value.is_file() else value.name
-    if isinstance(value, bytes):
-        return hashlib.sha256(value).hexdigest()
-    if hasattr(value, "tobytes"):  # arrays and images
-        return _content(value.tobytes())
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    return sorted(value) if isinstance(value, set | frozenset) else getattr(value, "__dict__", repr(value))

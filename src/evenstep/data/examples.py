@@ -7,26 +7,8 @@ from typing import Any
 import numpy as np
 
 from evenstep.data.cache import CHUNK, Entry, Stored, chunks
-from evenstep.data.source import Row
-
-
-@dataclass
-class Example:
-    data: dict[str, Any]
-    """What `collate` receives."""
-
-    length: int = 1
-    """Its tokens, or whatever else its cost grows with."""
-
-    targets: int = 1
-    """How many terms its loss is the sum of."""
-
-    truncated: bool = False
-
-
-def place_of(row: Row) -> str:
-    return f"{row['_file']}, line {row['_line']}" if "_line" in row else "a row that the task made"
-
+from evenstep.readers import Row
+from evenstep.tasks.base import Example
 
 Encoder = Callable[[list[Row]], list[Example | list[Example]]]
 

@@ -3,6 +3,7 @@
 import inspect
 import logging
 import math
+import runpy
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from functools import cache
@@ -10,20 +11,23 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+from accelerate import Accelerator
+from filelock import FileLock
 
-from evenstep.config import Config, Data, Generating, Reading
-from evenstep.data.batches import GlobalBatch, global_batches, shuffled, up_to
-from evenstep.data.cache import CHUNK, Entry, Stored, cached, chunks, digest
-from evenstep.data.drawn import DRAWN_SAMPLE, drawn_shapes
-from evenstep.data.examples import Examples, encode_rows, place_of
-from evenstep.data.reading import signature
-from evenstep.data.source import Row, Source
+from evenstep.config import Config, ReadingFlags
+from evenstep.data.cache import CHUNK, Entry, Stored, cache_folder, cached, chunks
+from evenstep.data.examples import Examples, encode_rows
+from evenstep.data.global_batches import GlobalBatch, global_batches, shuffled, up_to
 from evenstep.data.stream import Stream, rows_digest
+from evenstep.distributed.gathering import from_everyone, on_main
 from evenstep.errors import UserError
-from evenstep.tasks.base import Task
+from evenstep.readers import Row, Source, locate_row, signature
+from evenstep.storage import digest, written_aside
+from evenstep.tasks.base import Task, metric
 
 logger = logging.getLogger(__name__)
 
+PACKAGE = Path(__file__).parents[1]
 Role = Literal["train", "eval"]
 COLUMN_FLAGS = ("text_column", "text_pair_column", "image_column", "label_column")
 
@@ -71,8 +75,8 @@ def make_source(task: Task, role: Role, *, needs_labels: bool = True) -> Source:
     path = config.train_data or task.sample if role == "train" else config.eval_data
     if path is None:
         raise UserError(f"This task has no sample of its own: give --{role}_data.")
-    if path == DRAWN_SAMPLE:
-        path = str(drawn_shapes())
+    if path.startswith("sample:") and (script := PACKAGE / f"samples/{path[7:]}.py").is_file():
+        path = str(drawn_sample(script))
     chosen = {flag: getattr(config, flag) for flag in COLUMN_FLAGS if getattr(config, flag) is not None}
     # Column flags are meant for the training file; the evaluation file may name its columns otherwise.
     meant_elsewhere = set(chosen) if needs_labels else config.inherited
@@ -83,13 +87,23 @@ def make_source(task: Task, role: Role, *, needs_labels: bool = True) -> Source:
         chosen=chosen,
         hints=frozenset(meant_elsewhere if role == "eval" else ()),
         needs_labels=needs_labels,
-        reading=Reading(**{flag.name: getattr(config, flag.name) for flag in fields(Reading)}),
+        reading=ReadingFlags(**{flag.name: getattr(config, flag.name) for flag in fields(ReadingFlags)}),
         label_separator=config.label_separator,
         streaming=config.streaming and role == "train",
     )
 
 
-def read(task: Task, source: Source) -> Rows:
+def drawn_sample(script: Path) -> Path:
+    """A sample that is a script draws its files, once, into the cache."""
+    folder = cache_folder() / script.stem
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            with written_aside(folder) as partial:
+                runpy.run_path(str(script))["draw_into"](partial)
+    return folder
+
+
+def load_rows(task: Task, source: Source) -> Rows:
     if source.streaming:
         block = Stream(task, source).first_block()
         size = Path(source.path).stat().st_size if Path(source.path).is_file() else None
@@ -132,30 +146,53 @@ def hold_out(rows: Rows, config: Config) -> tuple[np.ndarray, np.ndarray]:
     return np.sort(order[count:]), np.sort(order[:count])
 
 
-def training_splits(task: Task, rows: Rows) -> tuple[Split, Split | None]:
-    """`rows` are all those of --train_data."""
+def load_splits(task: Task, accelerator: Accelerator | None = None) -> tuple[Split, Split | None]:
+    """The training split, and the evaluation split if there is one. A lone process needs no accelerator."""
+    on_main(accelerator, lambda: load_metrics(task.config))
+    rows = load_rows(task, make_source(task, "train"))
+    # A saved model keeps its state, because its weights were trained with that vocabulary.
+    if task.always_fits or not task.state:
+        task.state = on_main(accelerator, lambda: task.fit(rows.rows))
     held: np.ndarray = np.array([], dtype=int)
     if task.config.eval_data:
-        eval_rows = read(task, make_source(task, "eval"))
+        eval_rows = load_rows(task, make_source(task, "eval"))
     else:
         kept, held = hold_out(rows, task.config)
         rows, eval_rows = rows.take(kept), rows.take(held)
     train = encode(task, rows, "train")
     if task.config.streaming:
         train = replace(train, stream=Stream(task, make_source(task, "train"), frozenset(held.tolist())))
+    refuse_different_data(accelerator, rows, eval_rows)
     return train, encode(task, eval_rows, "eval") if eval_rows.rows else None
 
 
-def evaluation_split(task: Task) -> Split:
+def load_eval_split(task: Task, accelerator: Accelerator) -> Split:
     """For eval.py: --eval_data or, for a run that held rows out, those same rows."""
-    config = task.config
+    config, rows = task.config, None
+    on_main(accelerator, lambda: load_metrics(config))
     if config.eval_data:
-        return encode(task, read(task, make_source(task, "eval", needs_labels=False)), "eval")
-    if config.train_data or "train_data" in config.inherited:
-        rows = read(task, make_source(task, "train"))
-        if len(held := hold_out(rows, config)[1]):
-            return encode(task, rows.take(held), "eval")
-    raise UserError("There is nothing to evaluate on: give --eval_data.")
+        rows = load_rows(task, make_source(task, "eval", needs_labels=False))
+    elif config.train_data or "train_data" in config.inherited:
+        rows = load_rows(task, make_source(task, "train"))
+        rows = rows.take(hold_out(rows, config)[1])
+    if not (rows and rows.rows):
+        raise UserError("There is nothing to evaluate on: give --eval_data.")
+    refuse_different_data(accelerator, rows)
+    return encode(task, rows, "eval")
+
+
+def load_metrics(config: Config) -> None:
+    """Done early, so that a mistyped name doesn't fail only after training."""
+    for name in config.metrics or ():
+        metric(name)
+
+
+def refuse_different_data(accelerator: Accelerator | None, *splits: Rows) -> None:
+    if len(set(from_everyone(accelerator, tuple(split.digest for split in splits)))) > 1:
+        raise UserError(
+            "The processes read different data. Give every machine the same files, and seed whatever a "
+            "task's `read` draws at random."
+        )
 
 
 def encode(task: Task, rows: Rows, role: Role) -> Split:
@@ -178,7 +215,7 @@ def encode(task: Task, rows: Rows, role: Role) -> Split:
     if len(empty):
         logger.warning(
             f"{len(empty):,} of {what} have no target left within {limit}, and add nothing to the loss. "
-            f"The first is {place_of(rows.rows[int(empty[0])])}."
+            f"The first is {locate_row(rows.rows[int(empty[0])])}."
         )
     return Split(rows.rows, rows.digest, rows.has_gaps, examples)
 
@@ -186,18 +223,18 @@ def encode(task: Task, rows: Rows, role: Role) -> Split:
 def task_key(task: Task) -> str:
     """Everything but the rows that decides what is read and encoded."""
     config = task.config
-    names = [flag.name for group in (Data, Generating) for flag in fields(group)]
-    flags = {name: getattr(config, name) for name in names if not name.endswith(("_data", "_targets"))}
-    folders = (Path(__file__).parent, *{Path(inspect.getfile(kind)).parent for kind in task_classes(task)})
-    own = config.flat() | {"output_dir": None} if ":" in config.task else None  # it may read any flag
-    return digest(type(task).__name__, flags, own, sorted(map(code_digest, folders)))
-
-
-def task_classes(task: Task) -> list[type]:
-    return [kind for kind in type(task).__mro__ if issubclass(kind, Task)]
+    # A user's task may read any flag, whatever that flag says it affects.
+    flags = config.flat(lambda flag: flag.affects == "examples" or ":" in config.task) | {"output_dir": None}
+    classes = [kind for kind in type(task).__mro__ if issubclass(kind, Task)]
+    folders = {
+        PACKAGE / "data",
+        PACKAGE / "readers",
+        *(Path(inspect.getfile(kind)).parent for kind in classes),
+    }
+    return digest(type(task).__name__, flags, sorted(map(code_digest, folders)))
 
 
 @cache
 def code_digest(folder: Path) -> str:
-    """People edit this code and their tasks, and must not be served examples that the old code made."""
-    return digest(sorted(folder.glob("*.py")))
+    """People edit this code, and must not get examples that its old version made. The loops encode none."""
+    return digest(sorted(path for path in folder.glob("*.py") if path.name not in ("train.py", "eval.py")))

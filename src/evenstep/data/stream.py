@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from evenstep.data.batches import GlobalBatch, shuffled
-from evenstep.data.cache import Entry, digest, held_back
+from evenstep.data.cache import Entry, held_back
 from evenstep.data.examples import Examples, encode_rows
-from evenstep.data.reading import Reader, read_rows
-from evenstep.data.source import Row, Source
+from evenstep.data.global_batches import GlobalBatch, shuffled
 from evenstep.errors import UserError
+from evenstep.readers import Reader, Row, Source, read_rows
+from evenstep.storage import digest
 from evenstep.tasks.base import Task
 
 

@@ -12,7 +12,6 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from evenstep.config import Config
-from evenstep.distributed.process import local_processes
 
 Rebuild = Callable[[], nn.Module]
 """Makes a module like the one in training, anew and on the CPU."""
@@ -21,21 +20,13 @@ Rebuild = Callable[[], nn.Module]
 class Backend:
     name = "DDP"
     lockstep = False
-    """Whether all processes must run the same number of micro-batches. Then none can redo its own."""
+    """Whether all processes must run the same number of micro-batches. Then none can retry alone."""
 
     fixed_shapes = False
-    defers_sync = True
-    """Whether gradients stay local until a step's last micro-batch."""
-
     sharded = False
 
-    def __init__(self, accelerator: Accelerator, config: Config) -> None:
-        self.accelerator = accelerator
-        self.config = config
-
-    @property
-    def precision(self) -> str:
-        return self.accelerator.mixed_precision
+    def __init__(self, accelerator: Accelerator, config: Config, precision: str) -> None:
+        self.accelerator, self.config, self.precision = accelerator, config, precision
 
     @property
     def fuses_optimizer(self) -> bool:
@@ -53,25 +44,27 @@ class Backend:
         """Ready the module for an optimizer and for `accelerator.prepare`."""
         module.to(self.accelerator.device)
 
-    def prepared(self, model: nn.Module) -> None:
-        """Called with what `accelerator.prepare` returned."""
+    def check_prepared(self, model: nn.Module) -> None:
+        """Refuse what `accelerator.prepare` returned, if it isn't what was asked for."""
 
     def prepare_to_evaluate(self, module: nn.Module) -> None:
         """For eval.py, which needs mixed precision but no DDP wrapper."""
         self.accelerator.prepare_model(module, evaluation_mode=True)
 
-    def seed(self, seed: int) -> None:
-        torch.manual_seed(seed)
-
     def autocast(self) -> AbstractContextManager:
-        return nullcontext()  # `accelerator.prepare` has seen to it
+        return nullcontext()  # `accelerator.prepare` has wrapped the model's forward in one
 
-    def launch(self) -> None:
+    def run_graph(self) -> None:
         """Start what has been computed lazily so far. It doesn't wait for the result."""
 
     def read(self, value: Tensor) -> float:
-        self.launch()
+        self.run_graph()
         return value.item()
+
+    def skip_step(self) -> None:
+        """Called in place of `optimizer.step()`."""
+        if self.accelerator.scaler is not None:
+            self.accelerator.scaler.update()  # fp16 overflowed, so go on with a lower loss scale
 
     def recompute_activations(self, module: nn.Module) -> None:
         """Gradient checkpointing, layer by layer, for any model."""
@@ -89,10 +82,10 @@ class Backend:
     @contextmanager
     def evaluating(self, module: nn.Module, rebuild: Rebuild, generates: bool) -> Iterator[nn.Module]:
         """The module to evaluate with. It isn't the DDP wrapper, which hangs if a process has no batch."""
-        self.share_buffers(module)
+        self.broadcast_buffers(module)
         yield module
 
-    def share_buffers(self, module: nn.Module) -> None:
+    def broadcast_buffers(self, module: nn.Module) -> None:
         """BatchNorm's statistics differ by process. The main one's are saved, so they are the ones scored."""
         if self.accelerator.num_processes > 1:
             for buffer in saved_buffers(module).values():
@@ -122,7 +115,3 @@ def layers_of(module: nn.Module) -> list[nn.Module]:
 def saved_buffers(module: nn.Module) -> dict[str, Tensor]:
     names = module.state_dict().keys()
     return {name: buffer for name, buffer in module.named_buffers() if name in names}
-
-
-def machine_processes(accelerator: Accelerator) -> int:
-    return local_processes(accelerator.num_processes)

@@ -15,7 +15,6 @@ from evenstep.errors import UserError
 class Fsdp(Backend):
     name = "FSDP2"
     lockstep = True
-    defers_sync = False  # deferring would keep a whole, unsharded gradient on every process
     sharded = True
 
     def place(self, module: nn.Module) -> None:
@@ -23,7 +22,7 @@ class Fsdp(Backend):
         names = sorted({type(layer).__name__ for layer in layers_of(module)})
         module._no_split_modules = names  # type: ignore[assignment]
 
-    def prepared(self, model: nn.Module) -> None:
+    def check_prepared(self, model: nn.Module) -> None:
         layers = layers_of(model)
         if not layers or not all(isinstance(layer, FSDPModule) for layer in layers):
             raise UserError(
@@ -34,7 +33,7 @@ class Fsdp(Backend):
     def prepare_to_evaluate(self, module: nn.Module) -> None:
         # Older Accelerate shards a model only together with an optimizer. This one is never stepped.
         model, _ = self.accelerator.prepare(module, torch.optim.SGD(module.parameters()))
-        self.prepared(model)
+        self.check_prepared(model)
 
     def read(self, value: Tensor) -> float:
         # Accelerate 1.14 returns the norm as a DTensor, whose `item` is that of this process's shard alone.
@@ -42,7 +41,7 @@ class Fsdp(Backend):
 
     @contextmanager
     def evaluating(self, module: nn.Module, rebuild: Rebuild, generates: bool) -> Iterator[nn.Module]:
-        self.share_buffers(module)
+        self.broadcast_buffers(module)
         units = [unit for unit in module.modules() if isinstance(unit, FSDPModule)]
         # Processes decode for different numbers of tokens. The loss's forward pass gathers each layer
         # together, and if the layers then stay whole, decoding needs no collective.

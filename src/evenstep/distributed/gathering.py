@@ -38,30 +38,27 @@ def _vector(value: Tensor | float, device: torch.device) -> Tensor:
     return torch.as_tensor(value).detach().reshape(-1).to(device, torch.float32)
 
 
-def parcel(accelerator: Accelerator, value: Any) -> Tensor:
-    """A value as a tensor of the same shape on every process, ready to gather.
+def gather_numbers(accelerator: Accelerator, own: dict[str, float]) -> dict[str, list[float]]:
+    """Each number from every process, in one small all-gather."""
+    table = torch.tensor([list(own.values())], dtype=torch.float32)
+    if accelerator.num_processes > 1:
+        table = accelerator.gather(table.to(accelerator.device)).cpu()
+    return dict(zip(own, table.T.tolist()))
 
-    XLA has no `gather_object`, and unequal shapes abort gloo. Sizes are powers of two, to compile few.
-    """
+
+def from_everyone(accelerator: Accelerator | None, value: T) -> list[T]:
+    """An all-gather of Python objects. XLA has no `gather_object`, so they travel as pickles in tensors."""
+    if accelerator is None or accelerator.num_processes == 1:
+        return [value]
     pickled = pickle.dumps(value)
     sizes = accelerator.gather(torch.tensor([len(pickled)], dtype=torch.int32, device=accelerator.device))
-    size = max(4096, 1 << max(sizes.tolist()).bit_length())
+    size = max(4096, 1 << max(sizes.tolist()).bit_length())  # a power of two, so that XLA compiles few shapes
     words = np.frombuffer(bytearray(pickled.ljust(size, b"\0")), dtype=np.int32)
-    return torch.from_numpy(words[None]).to(accelerator.device)
+    gathered = accelerator.gather(torch.from_numpy(words[None]).to(accelerator.device))
+    return [pickle.loads(of_process.tobytes()) for of_process in gathered.cpu().numpy()]
 
 
-def opened(parcels: Tensor) -> list[Any]:
-    """The value of each process, from gathered parcels."""
-    return [pickle.loads(words.tobytes()) for words in parcels.cpu().numpy()]
-
-
-def from_everyone(accelerator: Accelerator, value: T) -> list[T]:
-    if accelerator.num_processes == 1:
-        return [value]
-    return opened(accelerator.gather(parcel(accelerator, value)))
-
-
-def on_each(accelerator: Accelerator, work: Callable[[], T]) -> list[T]:
+def on_each(accelerator: Accelerator | None, work: Callable[[], T]) -> list[T]:
     """Run `work` on every process. All get the results or, if one has a reason to stop, that reason."""
     outcome: tuple[Any, UserError | Stopped | None]
     try:
@@ -74,7 +71,8 @@ def on_each(accelerator: Accelerator, work: Callable[[], T]) -> list[T]:
     return list(results)
 
 
-def on_main(accelerator: Accelerator, work: Callable[[], T]) -> T:
+def on_main(accelerator: Accelerator | None, work: Callable[[], T]) -> T:
     """As `on_each`, with only the main process doing the work."""
-    result: Any = on_each(accelerator, work if accelerator.is_main_process else lambda: None)[0]
+    is_main = accelerator is None or accelerator.is_main_process
+    result: Any = on_each(accelerator, work if is_main else lambda: None)[0]
     return result

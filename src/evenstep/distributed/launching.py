@@ -1,22 +1,21 @@
-"""Makes the Accelerator, and refuses a launch that would silently be something else."""
+"""What the launcher asked for, and the backend for it. What Accelerate would silently change is refused."""
 
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import timedelta
+from typing import Self
 
 import torch
 from accelerate import Accelerator, DistributedType
 from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import (
-    DistributedDataParallelKwargs,
-    GradientAccumulationPlugin,
     InitProcessGroupKwargs,
     is_torch_xla_available,
 )
 
 from evenstep.config import Config
+from evenstep.distributed.backend import Backend
+from evenstep.distributed.fsdp import Fsdp
 from evenstep.distributed.process import has_peers, is_on, local_processes, set_by_launcher
 from evenstep.errors import UserError
 from evenstep.fast.host import keep_freed_memory, usable_cores
@@ -31,51 +30,60 @@ UNSUPPORTED = {
 }
 
 
-@contextmanager
-def started(config: Config) -> Iterator[Accelerator]:
-    """An Accelerator for one job. Afterwards another can be made, as in the next cell of a notebook."""
-    try:
-        accelerator = make_accelerator(config)
-        yield accelerator
-        # Not in the `finally`: after an error, waiting for the others would hang and hide it.
-        accelerator.wait_for_everyone()
-        accelerator.end_training()
-    finally:
-        AcceleratorState._reset_state(reset_partial_state=True)
-        GradientState._reset_state()
+class Launch:
+    """One job's settings for `Accelerator(...)`. Afterwards another can run, as in a notebook's next cell."""
 
+    def __init__(self, config: Config) -> None:
+        for variable, name in UNSUPPORTED.items():
+            if is_on(variable):
+                raise UserError(
+                    f"{name} is not supported. To shard a model, use accelerate_configs/fsdp.yaml."
+                )
+        self.config, self.on_xla = config, is_torch_xla_available()
+        self.on_cpu = not self.on_xla and (is_on("ACCELERATE_USE_CPU") or not has_usable_accelerator())
+        self.precision = choose_precision(config, self.on_xla)
+        self.mixed_precision = "no" if self.on_xla else self.precision  # the XLA backend autocasts by itself
+        self.timeout = InitProcessGroupKwargs(backend=None, timeout=timedelta(seconds=config.ddp_timeout))
 
-def make_accelerator(config: Config) -> Accelerator:
-    for variable, name in UNSUPPORTED.items():
-        if is_on(variable):
-            raise UserError(f"{name} is not supported. To shard a model, use accelerate_configs/fsdp.yaml.")
-    on_xla = is_torch_xla_available()
-    on_cpu = not on_xla and (is_on("ACCELERATE_USE_CPU") or not has_usable_accelerator())
-    precision = choose_precision(config, on_xla)
-    if on_cpu:
-        share_cores()
-        keep_freed_memory()
-    if config.tf32:
-        torch.set_float32_matmul_precision("high")
+    def __enter__(self) -> Self:
+        if self.on_cpu:
+            divide_cores()
+            keep_freed_memory()
+        if self.config.tf32:
+            torch.set_float32_matmul_precision("high")
+        return self
 
-    accelerator = Accelerator(
-        cpu=on_cpu,  # without it, each CPU process would take itself for the only one
-        mixed_precision="no" if on_xla else precision,
-        # Given outright, since the launcher's environment could otherwise rescale `backward`.
-        gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=1),
-        kwargs_handlers=[
-            InitProcessGroupKwargs(backend=None, timeout=timedelta(seconds=config.ddp_timeout)),
-            # Looking for unused parameters also keeps DDP from reordering its sums after the first step,
-            # which a resumed run would not repeat. Without the broadcast, a forward pass needs no peer.
-            DistributedDataParallelKwargs(
-                find_unused_parameters=True, broadcast_buffers=False, gradient_as_bucket_view=True
-            ),
-        ],
-    )
-    if on_cpu and precision == "fp16":  # Accelerate makes no working scaler for a CPU
-        accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu")
-    refuse_substitutes(accelerator)
-    return accelerator
+    def __exit__(self, error: type | None, *_: object) -> None:
+        try:
+            if error is None:  # after an error, waiting for the others would hang and hide it
+                self.accelerator.wait_for_everyone()
+                self.accelerator.end_training()
+        finally:
+            AcceleratorState._reset_state(reset_partial_state=True)
+            GradientState._reset_state()
+
+    def backend_for(self, accelerator: Accelerator) -> Backend:
+        self.accelerator, config = accelerator, self.config
+        refuse_substitutes(accelerator)
+        if (
+            self.on_cpu and accelerator.mixed_precision == "fp16"
+        ):  # Accelerate has no working scaler for a CPU
+            accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu")
+        if self.on_xla and accelerator.mixed_precision != "no":
+            raise UserError("On a TPU, Accelerate's bf16 rounds the weights too. Use --mixed_precision bf16.")
+        kind = Fsdp if accelerator.distributed_type == DistributedType.FSDP else Backend
+        if accelerator.distributed_type == DistributedType.XLA:
+            from evenstep.distributed.xla import Xla
+
+            kind = Xla
+        if config.balance == "speed" and kind.lockstep:
+            raise UserError(
+                f"--balance speed can't work under {kind.name}, whose processes run every layer together. "
+                "Use --balance even."
+            )
+        if config.torch_compile and kind.fixed_shapes:
+            raise UserError(f"{kind.name} compiles the model by itself: leave out --torch_compile.")
+        return kind(accelerator, config, self.precision if self.on_xla else accelerator.mixed_precision)
 
 
 def has_usable_accelerator() -> bool:
@@ -85,17 +93,17 @@ def has_usable_accelerator() -> bool:
 
 def choose_precision(config: Config, on_xla: bool) -> str:
     # On a TPU the launcher's bf16 turns every float32 into bf16, weights and counters included.
-    if on_xla and "1" in [os.environ.pop(name, None) for name in ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")]:
-        config.mixed_precision = config.mixed_precision or "bf16"
-    precision = config.mixed_precision or os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
+    all_bf16 = on_xla and "1" in [
+        os.environ.pop(name, None) for name in ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
+    ]
+    launched = "bf16" if all_bf16 else os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
+    precision = config.mixed_precision or launched
     if precision not in (("no", "bf16") if on_xla else ("no", "bf16", "fp16")):
         raise UserError(f"Mixed precision {precision} is not supported here. Use --mixed_precision bf16.")
-    if on_xla and precision == "bf16":
-        config.mixed_precision = "bf16"  # for the XLA backend, which autocasts by itself
     return precision
 
 
-def share_cores() -> None:
+def divide_cores() -> None:
     """The launchers give each process one thread, which suits GPUs. A user's own setting is kept."""
     if "OMP_NUM_THREADS" not in os.environ or set_by_launcher("OMP_NUM_THREADS"):
         neighbours = local_processes()

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from accelerate import Accelerator
@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from evenstep.planning import Planner
 
-T = TypeVar("T")
+Item = TypeVar("Item")
 logger = logging.getLogger(__name__)
 
 SMOOTHING = 0.3
@@ -28,9 +28,15 @@ class ComputeClock:
         self.device = device
         self.began: Any = None
         self.ended: Any = None
-        self.runs = isinstance(model, DistributedDataParallel)
+        self.runs = False
         if isinstance(model, DistributedDataParallel):
-            model.register_comm_hook(None, self._reduce)
+            try:
+                model.register_comm_hook(None, self._reduce)
+                self.runs = True
+            except RuntimeError:  # DDP takes only one
+                logger.warning(
+                    "DDP has a communication hook of yours, so speeds aren't measured or balanced."
+                )
 
     def start(self) -> None:
         if self.runs:
@@ -60,14 +66,6 @@ class ComputeClock:
         return event
 
 
-class Agreed(NamedTuple):
-    signal: int
-    """The signal that any process has had, or 0."""
-
-    save: bool
-    timing: dict[str, float]
-
-
 class Pace:
     """Every process is told the same timings, so all arrive at the same speeds, and plan alike."""
 
@@ -78,7 +76,7 @@ class Pace:
         self.computing = [0.0] * accelerator.num_processes
         self.steps, self.elapsed, self.warned = 0, 0.0, False
 
-    def timed(self, shares: Iterable[T]) -> Iterator[T]:
+    def timed(self, shares: Iterable[Item]) -> Iterator[Item]:
         """A step's time runs from asking for its data, and leaves out evaluating and saving."""
         self.began = time.perf_counter()
         for share in shares:
@@ -86,18 +84,18 @@ class Pace:
             yield share
             self.began = time.perf_counter()
 
-    def end_step(self, tokens: list[int], signal: int, save: bool) -> Agreed:
-        """One small gather, after which all processes know the same. `tokens` is by micro-batch."""
-        own = torch.tensor(
-            [[signal, save, sum(tokens), len(tokens), self.clock.seconds()]], dtype=torch.float32
-        )
-        everyone = self.accelerator.gather(own.to(self.accelerator.device)) if len(self.speeds) > 1 else own
-        signals, saves, padded, counts, computing = zip(*everyone.tolist())
+    def measure(self, tokens: list[int]) -> dict[str, float]:
+        """This process's work in the step. `tokens` has an entry for each micro-batch."""
+        return {"tokens": sum(tokens), "micro_batches": len(tokens), "computing": self.clock.seconds()}
+
+    def end_step(self, everyone: dict[str, list[float]]) -> dict[str, float]:
+        """Update the speeds from what all processes measured, and return the step's timing for the log."""
         seconds, self.steps = time.perf_counter() - self.began, self.steps + 1
-        if self.steps > 1 and all(computing):  # the first step is spent warming up
-            work = [total + count * self.planner.overhead for total, count in zip(padded, counts)]
-            self._observe(work, computing, seconds)
-        return Agreed(int(max(signals)), any(saves), {"seconds": seconds, "padded_tokens": int(sum(padded))})
+        if self.steps > 1 and all(everyone["computing"]):  # the first step is spent warming up
+            sizes = zip(everyone["tokens"], everyone["micro_batches"])
+            work = [tokens + count * self.planner.overhead for tokens, count in sizes]
+            self._observe(work, everyone["computing"], seconds)
+        return {"seconds": seconds, "padded_tokens": int(sum(everyone["tokens"]))}
 
     def _observe(self, work: Sequence[float], computing: Sequence[float], elapsed: float) -> None:
         if self.balancing:

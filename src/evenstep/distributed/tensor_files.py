@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -24,9 +25,10 @@ def save_tensors(tensors: dict[str, Tensor], folder: Path, backend: Backend) -> 
             dcp.save(state, checkpoint_id=folder, planner=planner, no_dist=not backend.sharded)
 
 
-def stored_shapes(folder: Path) -> dict[str, torch.Size]:
-    entries = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
-    return {name: entry.size for name, entry in entries.items()}  # type: ignore[union-attr]
+def stored_tensors(folder: Path) -> dict[str, Tensor]:
+    """Their shapes and types, on the meta device."""
+    entries: Any = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+    return {name: torch.empty(e.size, dtype=e.properties.dtype, device="meta") for name, e in entries.items()}
 
 
 def load_tensors(tensors: dict[str, Tensor], folder: Path, backend: Backend) -> None:
@@ -37,7 +39,7 @@ def load_tensors(tensors: dict[str, Tensor], folder: Path, backend: Backend) -> 
         for name, tensor in tensors.items():
             if tensor.device != targets[name].device:
                 tensor.copy_(targets[name])
-    backend.launch()
+    backend.run_graph()
 
 
 def all_finite(tensors: dict[str, Tensor], backend: Backend) -> bool:

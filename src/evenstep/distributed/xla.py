@@ -19,10 +19,6 @@ class Xla(Backend):
     fixed_shapes = True
     _on_host: nn.Module | None = None
 
-    @property
-    def precision(self) -> str:
-        return self.config.mixed_precision or "no"
-
     def place(self, module: nn.Module) -> None:
         """Moving to an XLA device unties shared weights, so tie them again."""
         slots = [
@@ -33,14 +29,10 @@ class Xla(Backend):
         for part, name, was in slots:
             part._parameters[name] = moved.setdefault(was, part._parameters[name])
 
-    def seed(self, seed: int) -> None:
-        super().seed(seed)
-        xm.set_rng_state(seed)
-
     def autocast(self) -> AbstractContextManager:
         return torch.autocast("xla", torch.bfloat16, enabled=self.precision == "bf16")
 
-    def launch(self) -> None:
+    def run_graph(self) -> None:
         torch_xla.sync()  # otherwise the graph grows with the step, and each step's is new
 
     def checkpointed(self, run: Callable, *args: Any) -> Any:
@@ -51,11 +43,11 @@ class Xla(Backend):
 
     @contextmanager
     def evaluating(self, module: nn.Module, rebuild: Rebuild, generates: bool) -> Iterator[nn.Module]:
-        self.share_buffers(module)
+        self.broadcast_buffers(module)
         # Decoding changes shape with every token, so it runs on a copy of the model on the host.
         yield self.whole(module, rebuild) if generates else module
 
-    def share_buffers(self, module: nn.Module) -> None:
+    def broadcast_buffers(self, module: nn.Module) -> None:
         if self.accelerator.num_processes > 1 and (buffers := list(saved_buffers(module).values())):
             xm.collective_broadcast(buffers)
             torch_xla.sync()

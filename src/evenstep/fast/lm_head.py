@@ -5,7 +5,7 @@ chunk of them ever exists, and its gradient is computed while it does.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -113,7 +113,7 @@ class ChunkedLoss(torch.autograd.Function):
 
 
 @torch.no_grad()
-def head_is_plain(model: Any) -> bool:
+def head_is_plain(model: Any, logits_of: Callable[[dict[str, Tensor]], Tensor]) -> bool:
     """Whether the logits are just a Linear of the last hidden state. Some models scale or cap them."""
     head = model.get_output_embeddings()
     if type(head) is not nn.Linear or model.base_model is model:
@@ -124,6 +124,6 @@ def head_is_plain(model: Any) -> bool:
     with head.register_forward_hook(lambda module, args, logits: logits * 1000):
         try:
             ours = head(model.base_model(**inputs).last_hidden_state)
-            return alike(ours[real], model(**inputs).logits[real])
+            return alike(ours[real], logits_of(inputs)[real])
         except Exception:  # whatever a model raises, it means that its body can't be called alone
             return False

@@ -1,6 +1,6 @@
 """No padding: several examples share a row, kept apart by position ids and a block-diagonal mask.
 
-Only the stack of layers sees the packed rows. Its output is put back in the padded layout, so that
+Only the stack of layers sees the packed rows. Its output is put back in the padded shape, so that
 heads, poolers and losses need not know.
 """
 
@@ -37,7 +37,7 @@ def fill_rows(lengths: list[int]) -> list[list[int]]:
 
 
 def indices_of(rows: list[list[int]], lengths: list[int], padded_length: int) -> dict[str, Any]:
-    """Indices between the padded and the packed layout. Made on the host, so no device is waited for."""
+    """Indices between the padded and the packed shape. Made on the host, so no device is waited for."""
     width = max(sum(lengths[example] for example in row) for row in rows)
     take = np.zeros((len(rows), width), dtype=np.int64)
     owner = np.full((len(rows), width), -1)
@@ -83,7 +83,7 @@ class Packing:
     first_position: int
     on_cpu: bool
 
-    def layout(self, lengths: list[int], padded_length: int) -> dict[str, Any]:
+    def indices(self, lengths: list[int], padded_length: int) -> dict[str, Any]:
         """The `places` of a batch, for `run`."""
         if self.on_cpu and sum(lengths) >= LONG_ENOUGH_TO_SPLIT * len(lengths):
             return indices_of([list(range(len(lengths)))], lengths, padded_length) | {"splits": lengths}
@@ -123,7 +123,7 @@ def probe_packing(model: Any, max_length: int, *, causal: bool, on_cpu: bool) ->
     after_padding = (getattr(model.config, "pad_token_id", None) or 0) + 1  # where RoBERTa's positions start
     for first_position in (0, after_padding):
         packing = Packing(causal, first_position, on_cpu)
-        places = packing.layout(lengths, max(lengths))
+        places = packing.indices(lengths, max(lengths))
         try:
             own, packed = model.base_model(**inputs), packing.run(model.base_model, inputs, places)
             if not alike(packed.last_hidden_state[real], own.last_hidden_state[real]):

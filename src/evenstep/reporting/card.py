@@ -8,19 +8,6 @@ import yaml
 from evenstep.reporting.terminal import number
 from evenstep.tasks.base import Task
 
-PIPELINES = {
-    "text-classification": "text-classification",
-    "token-classification": "token-classification",
-    "image-classification": "image-classification",
-    "causal-lm": "text-generation",
-    "chat": "text-generation",
-}
-SETTINGS = (
-    *("batch_size", "num_train_epochs", "max_steps", "optim", "learning_rate", "lr_scheduler_type"),
-    *("warmup_steps", "weight_decay", "max_grad_norm", "dropout", "max_length", "block_size", "prefix"),
-    *("lora", "mixed_precision", "seed"),
-)
-
 
 def model_card(task: Task, metrics: dict[str, float], data: dict[str, Any], versions: dict[str, str]) -> str:
     config = task.config
@@ -28,7 +15,7 @@ def model_card(task: Task, metrics: dict[str, float], data: dict[str, Any], vers
     is_adapter = config.lora and not config.merge_lora
     header = {
         "library_name": task.default_model and ("peft" if is_adapter else "transformers"),
-        "pipeline_tag": PIPELINES.get(config.task),
+        "pipeline_tag": getattr(task, "pipeline_tag", None),
         "base_model": base if base and not Path(base).is_absolute() and not config.from_scratch else None,
         "tags": ["evenstep"],
     }
@@ -43,7 +30,8 @@ def model_card(task: Task, metrics: dict[str, float], data: dict[str, Any], vers
     }
     if config.streaming:
         rows["training"] = f"streamed from {short(sources['training'])}"
-    settings = {name: getattr(config, name) for name in SETTINGS} | config.options
+    settings = config.flat(lambda flag: flag.affects in ("examples", "training", "length"))
+    settings |= {"task": None, "model": None, "mixed_precision": config.mixed_precision}  # two are above
     if config.max_steps > 0:
         del settings["num_train_epochs"]
     sections = [

@@ -10,7 +10,8 @@ import numpy as np
 TRAINING_COLOUR = "#3b6ea5"
 EVALUATION_COLOUR = "#c8702a"
 MOST_POINTS = 200
-NOT_SCORES = {"eval_loss", "eval_examples", "eval_targets", "eval_seconds"}
+TITLES = {"learning_rate": "Learning rate", "grad_norm": "Gradient norm"}
+BOOKKEEPING = {"step", "epoch", "examples", "targets", "tokens", "padded_tokens", "seconds", "skipped"}
 STYLE = {
     "svg.fonttype": "none",
     "font.size": 10,
@@ -49,14 +50,13 @@ def draw_charts(log: list[dict]) -> list[Chart]:
     keys = dict.fromkeys(key for line in log for key in line)
     charts = {"Loss": [read_curve(log, "loss"), read_curve(log, "eval_loss")]}
     for key in keys:
-        if key.startswith("eval_") and key not in NOT_SCORES:
-            curve = read_curve(log, key)
-            if len(curve.points) > 1:  # One evaluation says no more than the metrics above the charts.
-                charts[f"Evaluation {key.removeprefix('eval_')}"] = [curve]
-        elif "loss" in key and key not in ("loss", "eval_loss"):
-            charts[f"Training {key}"] = [read_curve(log, key)]
-    charts["Learning rate"] = [read_curve(log, "learning_rate")]
-    charts["Gradient norm"] = [read_curve(log, "grad_norm")]
+        name, curve = key.removeprefix("eval_"), read_curve(log, key)
+        if name == "loss" or name in BOOKKEEPING:
+            continue
+        if name == key:
+            charts[TITLES.get(key, f"Training {key}")] = [curve]
+        elif len(curve.points) > 1:  # One evaluation says no more than the metrics above the charts.
+            charts[f"Evaluation {name}"] = [curve]
 
     filled = {title: [curve for curve in curves if curve.points] for title, curves in charts.items()}
     return [Chart(title, curves, draw(curves, salt=title)) for title, curves in filled.items() if curves]

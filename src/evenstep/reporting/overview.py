@@ -6,13 +6,13 @@ from pathlib import Path
 from rich import box
 from rich.table import Table
 
-from evenstep.data.batches import global_batches
-from evenstep.data.records import listing
+from evenstep.data.global_batches import global_batches
 from evenstep.data.splits import Split
 from evenstep.distributed.backend import Backend
 from evenstep.distributed.process import same_launch
-from evenstep.errors import printable
+from evenstep.errors import listing, printable
 from evenstep.planning import Planner
+from evenstep.reporting.evaluation import Evaluation
 from evenstep.reporting.terminal import console, is_shown, number
 from evenstep.tasks.base import Task
 
@@ -23,9 +23,13 @@ def show_start(
     task: Task, backend: Backend, train: Split | None, held: Split | None, planner: Planner | None
 ) -> None:
     config = task.config
+    if task.untrained and not train:
+        logger.warning(
+            f"{config.model} has no trained weights for {', '.join(task.untrained)}: they are random."
+        )
     new = f"; new layers: {listing(task.untrained, 3)}" if task.untrained else ""
     model = config.model or task.default_model or "built by the task"
-    facts = {
+    overview = {
         "Task": config.task,
         "Model": f"{model}{' with LoRA' * config.lora}{new}",
         "Devices": backend.describe(),
@@ -36,13 +40,13 @@ def show_start(
     if train and planner:
         steps = train.total_steps(config)
         length = f"{steps:,} steps" if steps else "until the stream ends"
-        facts["Batch"] = f"{config.batch_size:,} examples a step over all processes; {length}"
+        overview["Batch"] = f"{config.batch_size:,} examples a step over all processes; {length}"
         first = next(global_batches(train.examples.with_targets(), config, 0))
-        facts["Cut"] = describe_cut(planner, first.examples.lengths.tolist())
+        overview["Cut"] = describe_cut(planner, first.examples.lengths.tolist())
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
-    for name, text in facts.items():
+    for name, text in overview.items():
         if console.is_terminal:
             table.add_row(name, printable(text))
         else:
@@ -69,6 +73,13 @@ def describe_cut(planner: Planner, lengths: list[int]) -> str:
     how = "packed without padding" if planner.packed else "grouped by length"
     each = " by process" * (planner.processes > 1)
     return f"{how}; step 1 as micro-batches of {sizes}{' | ...' * (planner.processes > 4)}{each}"
+
+
+def show_speed(evaluation: Evaluation) -> None:
+    examples = evaluation.split.examples
+    padding = 1 - int(examples.lengths.sum()) / max(evaluation.padded_tokens, 1)
+    remark = f", with {padding:.1%} padding" if 0 < padding < 1 else ""
+    logger.info(f"Scored {len(examples):,} examples in {evaluation.seconds:.2f} s{remark}.")
 
 
 def show_end(metrics: dict[str, float], folder: Path, files: list[str], *, trained: bool) -> None:

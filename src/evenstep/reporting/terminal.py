@@ -6,7 +6,7 @@ import sys
 import time
 import warnings
 from collections import deque
-from typing import Any, Self
+from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -48,6 +48,8 @@ def show_messages(is_main: bool | None = None) -> None:
     warnings.filterwarnings(
         "ignore", message=".*(find_unused_parameters=True|`broadcast_buffers` is deprecated)"
     )
+    # A skipped step and a resume both step the scheduler without the optimizer, on purpose.
+    warnings.filterwarnings("ignore", message=r"Detected call of `lr_scheduler.step\(\)`")
     if not is_main:
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
         for library in ("transformers", "datasets", "huggingface_hub", "accelerate"):
@@ -112,10 +114,8 @@ class Bar:
             Bar.live.stop()
             Bar.live = None
 
-    def show_step(self, line: dict[str, Any]) -> None:
-        self.advance(
-            1, f"loss {number(line['loss'])}", always=len(self.recent) == 1 or line["step"] == self.total
-        )
+    def show_step(self, loss: float) -> None:
+        self.advance(1, f"loss {number(loss)}", always=len(self.recent) == 1 or self.done + 1 == self.total)
 
     def advance(self, amount: int, note: str = "", *, always: bool = False) -> None:
         now, self.done = time.monotonic(), self.done + amount

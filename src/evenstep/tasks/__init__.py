@@ -1,45 +1,105 @@
-"""Finds a task by its name or its file. The contract is in base.py."""
+"""Finds a task. The contract is in base.py; any other file here is the built-in task of that name."""
 
-import importlib
+import ast
 import importlib.util
+import inspect
+import logging
 import sys
-from dataclasses import is_dataclass
+from dataclasses import dataclass, fields, is_dataclass
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
+from evenstep import storage
+from evenstep.config import Config, option
 from evenstep.errors import UserError
 
-BUILT_IN = {
-    "text-classification": "text_classification:TextClassification",
-    "causal-lm": "causal_lm:CausalLM",
-    "chat": "chat:Chat",
-    "seq2seq": "seq2seq:Seq2Seq",
-    "token-classification": "token_classification:TokenClassification",
-    "image-classification": "image_classification:ImageClassification",
+if TYPE_CHECKING:
+    from evenstep.tasks.base import Task
+
+logger = logging.getLogger(__name__)
+
+BUILT_IN_TASKS = {
+    path.stem.replace("_", "-"): path
+    for path in sorted(Path(__file__).parent.glob("[a-z]*.py"))
+    if path.stem != "base" and path.stem.isidentifier()
 }
+DEFAULT_TASK = min(BUILT_IN_TASKS, key=lambda name: name != "text-classification", default="")
+
+
+def make_task(config: Config) -> "Task":
+    task = task_class(config.task)(config)
+    task.state, folder = (
+        storage.read_model_notes(config.model).get("state", {}),
+        Path(config.output_dir or ""),
+    )
+    if config.resume and storage.saved_steps(folder / "checkpoints"):
+        # Not fitted again: training a tokenizer, for one, need not give the same result twice.
+        task.state = storage.read_if_there(folder / "run.json").get("state", {})
+    if config.lora and not getattr(task, "lora_task_type", None):
+        raise UserError(f"--lora is for the built-in text tasks, not for {config.task}: leave it out.")
+    for owner in BUILT_IN_TASKS if config.task in BUILT_IN_TASKS else ():
+        for flag in fields(task_options(owner)):
+            if flag.name not in config.options and config.task_flags.get(flag.name) not in (
+                None,
+                flag.default,
+            ):
+                logger.warning(f"--{flag.name} is for {owner}, and {config.task} ignores it.")
+    return task
 
 
 def task_class(task: str) -> Any:
-    if task in BUILT_IN:
-        module, name = BUILT_IN[task].split(":")
-        return getattr(importlib.import_module(f"evenstep.tasks.{module}"), name)
     file, _, name = task.rpartition(":")
+    if task in BUILT_IN_TASKS:
+        module = importlib.import_module(f"{__name__}.{BUILT_IN_TASKS[task].stem}")
+        own = [one for one in vars(module).values() if is_task(one) and inspect.getmodule(one) is module]
+        if not own:
+            raise UserError(
+                f"{module.__file__} defines no task. Code that tasks share goes in tasks/shared/."
+            )
+        return own[-1]
     if not file.endswith(".py"):
-        raise UserError(f"There is no task {task!r}. --task takes {', '.join(BUILT_IN)} or file.py:Class.")
-    found = getattr(import_file(Path(file)), name, None)
-    if not (
-        isinstance(found, type) and issubclass(found, importlib.import_module("evenstep.tasks.base").Task)
-    ):
+        raise UserError(
+            f"There is no task {task!r}. --task takes {', '.join(BUILT_IN_TASKS)} or file.py:Class."
+        )
+    if not is_task(found := getattr(import_file(Path(file)), name, None)):
         raise UserError(f"{file} has no class {name} that derives from evenstep.Task. Check --task.")
     return found
 
 
-def task_options(task: str) -> type | None:
-    """The dataclass of a user's task's own flags. Built-in tasks have none, and aren't imported for this."""
-    options = None if task in BUILT_IN else task_class(task).Options
-    if options is not None and not is_dataclass(options):
-        raise UserError(f"`Options` of {task} must be a dataclass: put @dataclass above it.")
-    return options  # type: ignore[return-value]
+def is_task(value: Any) -> bool:
+    from evenstep.tasks.base import Task  # only now, since it imports torch
+
+    return isinstance(value, type) and issubclass(value, Task)
+
+
+@dataclass
+class NoOptions:
+    pass
+
+
+def task_options(task: str) -> Any:
+    """The dataclass of a task's own flags."""
+    return (task in BUILT_IN_TASKS and options_in(BUILT_IN_TASKS[task])) or options_of(task_class(task))
+
+
+def options_of(task: Any) -> Any:
+    if task.Options is not None and not is_dataclass(task.Options):
+        raise UserError(f"`Options` of {task.__name__} must be a dataclass: put @dataclass above it.")
+    return task.Options or NoOptions
+
+
+@cache
+def options_in(path: Path) -> Any:
+    """Run only a file's `class Options`, so that --help needn't wait for torch. None if it needs the rest."""
+    names = {"dataclass": dataclass, "option": option, "Literal": Literal, "Options": NoOptions}
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.ClassDef) and node.name == "Options":
+            try:
+                exec(compile(ast.Module([node], []), path, "exec"), names)
+            except NameError:
+                return None
+    return names["Options"] if is_dataclass(names["Options"]) else None
 
 
 def import_file(path: Path) -> Any:

@@ -6,6 +6,7 @@ A task must supply `build_model`, `encode` and `loss`, and say how to read its r
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -16,21 +17,32 @@ import torch
 from torch import Tensor, nn
 
 from evenstep.config import Config
-from evenstep.data.columns import Layout
-from evenstep.data.examples import Example
-from evenstep.data.reading import read_rows
-from evenstep.data.source import Row, Source
 from evenstep.errors import UserError
 from evenstep.metrics import load_metric
+from evenstep.readers import Layout, Row, Source, read_rows
 
 Data = dict[str, Any]
 """What the model needs of one example."""
 
 Batch = dict[str, Any]
-Line = dict[str, Any]
+Prediction = dict[str, Any]
 """One line of predictions.jsonl."""
 
 metric: Callable[[str], Callable[[list, list], dict[str, float]]] = cache(load_metric)
+
+
+@dataclass
+class Example:
+    data: dict[str, Any]
+    """What `collate` receives."""
+
+    length: int = 1
+    """Its tokens, or whatever else its cost grows with."""
+
+    targets: int = 1
+    """How many terms its loss is the sum of."""
+
+    truncated: bool = False
 
 
 class Conditions(NamedTuple):
@@ -66,6 +78,8 @@ class Task(ABC):
     """Whether `forward` spends no time on padding."""
 
     report_kind: Literal["classes", "text", "perplexity", "other"] = "other"
+    always_fits = False
+    """Whether training calls `fit` even when it starts from a saved model, which has a `state`."""
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -147,12 +161,12 @@ class Task(ABC):
         """A tensor with one entry for each example."""
         return output
 
-    def decode(self, row: Row, predicted: list[Any]) -> Line:
+    def decode(self, row: Row, predicted: list[Any]) -> Prediction:
         """Merge what was predicted for each of a row's examples into its `prediction` and `label`."""
         line = {"prediction": predicted[0] if len(predicted) == 1 else predicted}
         return line | ({"label": row["label"]} if "label" in row else {})
 
-    def measure(self, lines: list[Line], loss: float) -> dict[str, float]:
+    def measure(self, lines: list[Prediction], loss: float) -> dict[str, float]:
         """The metrics, from all labelled rows and their mean loss."""
         lines = [line for line in lines if "label" in line]
         predictions = [self.metric_value(line["prediction"]) for line in lines]

@@ -1,40 +1,52 @@
 """Language modelling on documents, or on blocks of the joined corpus."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from evenstep.data.cache import CHUNK, chunks
-from evenstep.data.examples import Example
-from evenstep.data.layouts import DOCUMENTS
-from evenstep.data.source import Row
-from evenstep.tasks.base import Batch, Line
-from evenstep.tasks.next_token import NextToken, perplexity
-from evenstep.tasks.text import IGNORED
+from evenstep.config import option
+from evenstep.readers import Row
+from evenstep.tasks.base import Batch, Conditions, Data, Example, Prediction
+from evenstep.tasks.shared.next_token import next_token_labels, perplexity, targets_of, use_chunked_head
+from evenstep.tasks.shared.text import IGNORED, TEXT_NAMES, TextTask, text_column
 
 
-class CausalLM(NextToken):
-    default_model = "distilbert/distilgpt2"
+class CausalLM(TextTask):
+    @dataclass
+    class Options:
+        block_size: int | None = option(
+            None, "Join the corpus, and cut it into blocks of this many tokens.", least=2, with_model=False
+        )
+
+    layouts = ((text_column(*TEXT_NAMES),),)
     sample = "sample:notes.txt"
-    layouts = DOCUMENTS
+    default_model = "distilbert/distilgpt2"
+    auto_class = "AutoModelForCausalLM"
+    architectures = ("ForCausalLM", "LMHeadModel")
+    lora_task_type = "CAUSAL_LM"
+    pipeline_tag = "text-generation"
     report_kind = "perplexity"
+    causal = True
 
     def length_flag(self) -> tuple[str, int | None]:
-        return ("--block_size", self.config.block_size) if self.config.block_size else super().length_flag()
+        return ("--block_size", self.options.block_size) if self.options.block_size else super().length_flag()
 
     def tokenize(self, rows: list[Row]) -> list[list[int]]:
         documents = self.tokenizer([row["text"] for row in rows], return_attention_mask=False, verbose=False)
         return [[*ids, self.end_token()] for ids in documents["input_ids"]]
 
     def regroup(self, rows: Iterable[Row]) -> Iterable[Row]:
-        return self.blocks(rows, self.max_length) if self.config.block_size else rows
+        return self.blocks(iter(rows), self.max_length) if self.options.block_size else rows
 
-    def blocks(self, rows: Iterable[Row], size: int) -> Iterator[Row]:
+    def blocks(self, rows: Iterator[Row], size: int) -> Iterator[Row]:
         """The last block is shorter, and is kept if it has a target."""
         tokens: list[int] = []
-        for chunk in chunks(rows, CHUNK):
+        while chunk := list(islice(rows, 1000)):
             tokens += [token for document in self.tokenize(chunk) for token in document]
             whole = len(tokens) - len(tokens) % size
             yield from ({"input_ids": tokens[start : start + size]} for start in range(0, whole, size))
@@ -46,7 +58,7 @@ class CausalLM(NextToken):
         return self.encode_many([row])[0]
 
     def encode_many(self, rows: list[Row]) -> list[Any]:
-        documents = [row["input_ids"] for row in rows] if self.config.block_size else self.tokenize(rows)
+        documents = [row["input_ids"] for row in rows] if self.options.block_size else self.tokenize(rows)
         return [self.windows(document) for document in documents]
 
     def windows(self, ids: list[int]) -> list[Example]:
@@ -55,13 +67,36 @@ class CausalLM(NextToken):
         parts = [ids[start : start + self.max_length] for start in starts]
         return [Example({"input_ids": part}, len(part), targets=len(part) - 1) for part in parts]
 
-    def predict(self, model: nn.Module, output: Tensor, batch: Batch) -> Tensor:
-        return torch.stack([output.sum(dim=1), (batch["labels"] != IGNORED).sum(dim=1).float()], dim=1)
+    def collate(self, examples: list[Data], length: int | None) -> Batch:
+        batch = self.collate_tokens(examples, length)
+        return batch | {"labels": next_token_labels(batch, examples, length)}
 
-    def decode(self, row: Row, predicted: list[Any]) -> Line:
+    def speed_up(self, model: nn.Module, conditions: Conditions) -> None:
+        super().speed_up(model, conditions)
+        use_chunked_head(self, model)  # it steps aside if you edit `forward`, `loss` or `predict`
+
+    def forward(self, model: nn.Module, batch: Batch) -> Tensor:
+        return self.logits(model, batch)  # model(**batch["inputs"]).logits, without the padding's work
+
+    def loss(self, logits: Tensor, batch: Batch) -> Tensor:
+        """Summed over each example's targets. A position whose label is IGNORED adds 0."""
+        logits, labels = logits.float().flatten(0, 1), batch["labels"]
+        losses = functional.cross_entropy(logits, labels.flatten(), reduction="none")
+        return losses.view_as(labels).sum(dim=1)
+
+    def predict(self, model: nn.Module, logits: Tensor, batch: Batch) -> Tensor:
+        return torch.stack([self.loss(logits, batch), (batch["labels"] != IGNORED).sum(dim=1).float()], dim=1)
+
+    def decode(self, row: Row, predicted: list[Any]) -> Prediction:
         """A document's prediction is its perplexity."""
         loss, targets = (sum(column) for column in zip(*predicted))
         return {"prediction": perplexity(loss / targets) if targets else None}
+
+    def measure(self, lines: list[Prediction], loss: float) -> dict[str, float]:
+        return {"perplexity": perplexity(loss)} | super().measure(lines, loss)
+
+    def show(self, data: Data) -> str:
+        return self.mark_targets(data["input_ids"], targets_of(data))
 
     def describe(self, row: Row) -> str:
         return row["text"] if "text" in row else self.tokenizer.decode(row["input_ids"])

@@ -7,14 +7,14 @@ from typing import Any
 
 from jinja2 import TemplateError
 from torch import Tensor, nn
+from torch.nn import functional
 
-from evenstep.data.examples import Example, place_of
-from evenstep.data.layouts import CHATS
-from evenstep.data.source import Row
 from evenstep.errors import UserError
-from evenstep.tasks.base import Batch, Data, pad
-from evenstep.tasks.generating import Generating
-from evenstep.tasks.next_token import NextToken
+from evenstep.readers import Column, Row, locate_row
+from evenstep.tasks.base import Batch, Conditions, Data, Example, Prediction, pad
+from evenstep.tasks.shared.generating import GeneratingTask
+from evenstep.tasks.shared.next_token import next_token_labels, perplexity, targets_of, use_chunked_head
+from evenstep.tasks.shared.text import target_column, text_column
 
 PLAIN_TEMPLATE = (
     "{% for m in messages %}{{ m.role | capitalize }}:\n{{ m.content }}"
@@ -24,10 +24,25 @@ PLAIN_TEMPLATE = (
 """For a model that has no chat template of its own. It is saved with the tokenizer."""
 
 
-class Chat(NextToken, Generating):
-    default_model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+class Chat(GeneratingTask):
+    layouts = (
+        (Column("messages", ("messages", "conversations", "conversation"), "messages", "text_column"),),
+        (
+            text_column("instruction"),
+            Column("input", ("input", "context", "instances.input"), flag="text_pair_column", optional=True),
+            target_column("output", "response", "instances.output"),
+        ),
+        (
+            text_column("prompt", "question", "input", "text"),
+            target_column("completion", "response", "answer", "output", "label"),
+        ),
+    )
     sample = "sample:chats.jsonl"
-    layouts = CHATS
+    default_model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    auto_class = "AutoModelForCausalLM"
+    lora_task_type = "CAUSAL_LM"
+    pipeline_tag = "text-generation"
+    causal = True
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -58,12 +73,15 @@ class Chat(NextToken, Generating):
             prompt = self.tokenize(self.render(row["messages"], prompting=True))["input_ids"]
         except TemplateError as error:
             raise UserError(
-                f"{place_of(row)}: the model's chat template refuses this row: {error}"
+                f"{locate_row(row)}: the model's chat template refuses this row: {error}"
             ) from error
         kept = self.max_length
         room = min(kept, (self.positions or kept + self.new_tokens) - self.new_tokens)
         data = {"input_ids": ids[:kept], "is_target": is_target[:kept], "prompt": prompt[-room:]}
         return Example(data, len(ids[:kept]), targets=sum(is_target[:kept]), truncated=len(ids) > kept)
+
+    def cache_key(self) -> str:
+        return f"{super().cache_key()} {self.new_tokens}"  # a prompt leaves room for the new tokens
 
     def render(self, messages: list[dict[str, str]], *, prompting: bool = False) -> str:
         return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompting)
@@ -94,16 +112,36 @@ class Chat(NextToken, Generating):
         return ids, is_target
 
     def collate(self, examples: list[Data], length: int | None) -> Batch:
-        prompts = [example["prompt"] for example in examples]
-        return super().collate(examples, length) | {
+        batch, prompts = self.collate_tokens(examples, length), [example["prompt"] for example in examples]
+        return batch | {
+            "labels": next_token_labels(batch, examples, length),
             "prompts": {
                 "input_ids": pad(prompts, self.tokenizer.pad_token_id, length, left=True),
                 "attention_mask": pad([[1] * len(prompt) for prompt in prompts], 0, length, left=True),
-            }
+            },
         }
 
-    def predict(self, model: nn.Module, output: Tensor, batch: Batch) -> Tensor:
+    def speed_up(self, model: nn.Module, conditions: Conditions) -> None:
+        super().speed_up(model, conditions)
+        use_chunked_head(self, model)  # it steps aside if you edit `forward`, `loss` or `predict`
+
+    def forward(self, model: nn.Module, batch: Batch) -> Tensor:
+        return self.logits(model, batch)  # model(**batch["inputs"]).logits, without the padding's work
+
+    def loss(self, logits: Tensor, batch: Batch) -> Tensor:
+        """Summed over each example's targets. A position whose label is IGNORED adds 0."""
+        logits, labels = logits.float().flatten(0, 1), batch["labels"]
+        losses = functional.cross_entropy(logits, labels.flatten(), reduction="none")
+        return losses.view_as(labels).sum(dim=1)
+
+    def predict(self, model: nn.Module, logits: Tensor, batch: Batch) -> Tensor:
         return self.generate(model, batch["prompts"])
+
+    def measure(self, lines: list[Prediction], loss: float) -> dict[str, float]:
+        return {"perplexity": perplexity(loss)} | super().measure(lines, loss)
+
+    def show(self, data: Data) -> str:
+        return self.mark_targets(data["input_ids"], targets_of(data))
 
     def describe(self, row: Row) -> str:
         return "\n".join(f"{message['role']}: {message['content']}" for message in row["messages"])

@@ -1,6 +1,8 @@
 """An image -> a class, several classes, or numbers: ResNet, ViT and their kin."""
 
 import io
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,33 +12,53 @@ import torch
 import transformers
 from PIL import Image, ImageOps
 from torch import Tensor, nn
+from torch.nn import functional
 
-from evenstep.data.drawn import DRAWN_SAMPLE
-from evenstep.data.examples import Example, place_of
-from evenstep.data.layouts import IMAGES
-from evenstep.data.source import Row
+from evenstep.config import option
 from evenstep.errors import UserError
-from evenstep.tasks.base import Batch, Data
-from evenstep.tasks.classifying import Classifier
-from evenstep.tasks.pretrained import loading
+from evenstep.readers import Column, Row, locate_row
+from evenstep.tasks.base import Batch, Data, Example, Prediction
+from evenstep.tasks.shared.classifying import LABEL, REGRESSION, SINGLE, Classes, fit_classes
+from evenstep.tasks.shared.pretrained import Pretrained, explaining_failure
+
+IMAGE_NAMES = ("image", "img", "image_path", "file_name", "filename", "path")
 
 
-class ImageClassification(Classifier):
-    auto_class = "AutoModelForImageClassification"
+class ImageClassification(Pretrained):
+    @dataclass
+    class Options:
+        image_size: int | None = option(None, "Side of an image in pixels. Unset: the model's own.", least=1)
+        augment: list[str] | None = option(
+            None, "Random changes to training images: flip, crop.", among=("flip", "crop"), affects="training"
+        )
+
+    layouts = ((Column("image", IMAGE_NAMES, "image", "image_column"), LABEL),)
+    sample = "sample:shapes"
     default_model = "microsoft/resnet-50"
-    sample = DRAWN_SAMPLE
-    layouts = IMAGES
+    auto_class = "AutoModelForImageClassification"
+    architectures = ("ForImageClassification",)
+    pipeline_tag = "image-classification"
+
+    @cached_property
+    def classes(self) -> Classes:
+        return Classes(self.state, self.config, self.model_config)
+
+    metrics: Any = property(lambda self: self.classes.metrics)
+    report_kind: Any = property(lambda self: self.classes.report_kind)
+
+    def fit(self, rows: Sequence[Row]) -> dict[str, Any]:
+        return fit_classes(rows, self.config, self.model_config)
 
     @cached_property
     def processor(self) -> Any:
         """The model's own resizing and scaling, so that `pipeline` later sees the same pixels."""
-        side = self.config.image_size
+        side = self.options.image_size
         if Path(self.source).is_dir() and not (Path(self.source) / "preprocessor_config.json").exists():
             side = side or getattr(self.model_config, "image_size", 224)
             half = [0.5] * getattr(self.model_config, "num_channels", 3)
             processor = transformers.ViTImageProcessorPil(image_mean=half, image_std=half)
         else:
-            with loading(self.source):
+            with explaining_failure(self.source):
                 processor = transformers.AutoImageProcessor.from_pretrained(self.source, backend="pil")
         for setting in ("size", "crop_size"):
             if side and (size := getattr(processor, setting, None)):
@@ -48,12 +70,12 @@ class ImageClassification(Classifier):
         return processor
 
     def head_settings(self) -> dict[str, Any]:
-        own, asked = getattr(self.model_config, "image_size", None), self.config.image_size
+        own, asked = getattr(self.model_config, "image_size", None), self.options.image_size
         if own and asked and own != asked and hasattr(self.model_config, "patch_size"):
             if not self.config.from_scratch:
                 raise UserError(f"{self.source} takes images of {own} pixels only: leave out --image_size.")
-            return super().head_settings() | {"image_size": asked}
-        return super().head_settings()
+            return self.classes.head_settings() | {"image_size": asked}
+        return self.classes.head_settings()
 
     def cache_key(self) -> str:
         return f"{self.head_settings()} {self.length}"
@@ -64,11 +86,11 @@ class ImageClassification(Classifier):
         return max(1, self.pixels(Image.new("RGB", (64, 64)))[0].numel() // 32**2)
 
     def encode(self, row: Row) -> Example:
-        data = {"image": row["image"], "label": self.encode_label(row), "place": self.describe(row)}
+        data = {"image": row["image"], "label": self.classes.encode(row), "place": self.describe(row)}
         return Example(data, self.length, targets=int("label" in row))
 
     def load(self, data: Data, rng: np.random.Generator | None) -> Data:
-        image, wanted = open_image(data), self.config.augment or ()
+        image, wanted = open_image(data), self.options.augment or ()
         if rng is not None and "flip" in wanted and rng.random() < 0.5:
             image = ImageOps.mirror(image)
         if rng is not None and "crop" in wanted:
@@ -86,12 +108,33 @@ class ImageClassification(Classifier):
     def forward(self, model: nn.Module, batch: Batch) -> Tensor:
         return model(pixel_values=batch["inputs"]).logits
 
+    def loss(self, logits: Tensor, batch: Batch) -> Tensor:
+        """One loss for each example. With several labels or numbers, it is their mean."""
+        logits, labels = logits.float(), batch["labels"]
+        if self.classes.problem == SINGLE:
+            return functional.cross_entropy(logits, labels, reduction="none")
+        if self.classes.problem == REGRESSION:
+            return functional.mse_loss(logits, labels, reduction="none").mean(dim=1)
+        return functional.binary_cross_entropy_with_logits(logits, labels, reduction="none").mean(dim=1)
+
+    def predict(self, model: nn.Module, logits: Tensor, batch: Batch) -> Tensor:
+        return self.classes.predict(logits)
+
+    def decode(self, row: Row, predicted: list[Any]) -> Prediction:
+        return self.classes.decode(row, predicted[0])
+
+    def metric_value(self, value: Any) -> Any:
+        return self.classes.metric_value(value)
+
+    def classes_of(self, row: Row) -> list[Any]:
+        return self.classes.of_row(row)
+
     def describe(self, row: Row) -> str:
-        return str(row["image"]) if isinstance(row["image"], Path) else place_of(row)
+        return str(row["image"]) if isinstance(row["image"], Path) else locate_row(row)
 
     def show(self, data: Data) -> str:
         shape = tuple(self.load(data, None)["inputs"].shape)
-        return f"{data['place']}, as pixels of shape {shape} -> [[{self.readable(data['label'])}]]"
+        return f"{data['place']}, as pixels of shape {shape} -> [[{self.classes.readable(data['label'])}]]"
 
     def save(self, model: Any, folder: Path) -> None:
         super().save(model, folder)

@@ -5,22 +5,28 @@ from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn import functional
 
-from evenstep.data.examples import Example
-from evenstep.data.labels import LabelMap, choose_labels
-from evenstep.data.layouts import TAGGED_WORDS
-from evenstep.data.source import Row
-from evenstep.tasks.base import Batch, Data, Line, pad
-from evenstep.tasks.classifying import SINGLE, label_names, label_settings, trained_labels
-from evenstep.tasks.text import IGNORED, TextTask, position_losses
+from evenstep.readers import Column, Row
+from evenstep.tasks.base import Batch, Data, Example, Prediction, pad
+from evenstep.tasks.shared.classifying import SINGLE, label_names, label_settings, trained_labels
+from evenstep.tasks.shared.labels import LabelMap, choose_labels
+from evenstep.tasks.shared.text import IGNORED, TextTask
+
+WORD_LIST = Column("text", ("tokens", "words", "text"), "words", "text_column")
+TAG_LIST = Column(
+    "label", ("ner_tags", "tags", "labels", "label", "ner"), "tags", "label_column", is_label=True
+)
 
 
 class TokenClassification(TextTask):
-    auto_class = "AutoModelForTokenClassification"
-    lora_task_type = "TOKEN_CLS"
-    default_model = "sentence-transformers/all-MiniLM-L6-v2"
+    layouts = ((WORD_LIST, TAG_LIST),)
     sample = "sample:entities.conll"
-    layouts = TAGGED_WORDS
+    default_model = "sentence-transformers/all-MiniLM-L6-v2"
+    auto_class = "AutoModelForTokenClassification"
+    architectures = ("ForTokenClassification",)
+    lora_task_type = "TOKEN_CLS"
+    pipeline_tag = "token-classification"
     metrics = ("seqeval",)
 
     def tokenizer_settings(self) -> dict[str, Any]:
@@ -77,15 +83,18 @@ class TokenClassification(TextTask):
         return batch | {"labels": pad([example["labels"] for example in examples], IGNORED, width)}
 
     def forward(self, model: nn.Module, batch: Batch) -> Tensor:
-        return self.logits(model, batch)
+        return self.logits(model, batch)  # model(**batch["inputs"]).logits, without the padding's work
 
-    def loss(self, output: Tensor, batch: Batch) -> Tensor:
-        return position_losses(output, batch["labels"]).sum(dim=1)
+    def loss(self, logits: Tensor, batch: Batch) -> Tensor:
+        """Summed over each example's targets. A position whose label is IGNORED adds 0."""
+        logits, labels = logits.float().flatten(0, 1), batch["labels"]
+        losses = functional.cross_entropy(logits, labels.flatten(), reduction="none")
+        return losses.view_as(labels).sum(dim=1)
 
-    def predict(self, model: nn.Module, output: Tensor, batch: Batch) -> Tensor:
-        return output.argmax(dim=2).masked_fill(batch["labels"] == IGNORED, IGNORED)
+    def predict(self, model: nn.Module, logits: Tensor, batch: Batch) -> Tensor:
+        return logits.argmax(dim=2).masked_fill(batch["labels"] == IGNORED, IGNORED)
 
-    def decode(self, row: Row, predicted: list[Any]) -> Line:
+    def decode(self, row: Row, predicted: list[Any]) -> Prediction:
         line = {
             "prediction": [self.labels.names[tag] for window in predicted for tag in window if tag != IGNORED]
         }

@@ -1,0 +1,263 @@
+"""Tries a task on a few examples, for the mistakes that show only on a GPU or on several."""
+
+import traceback
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from evenstep.check.watching import TORCH, DeviceWatch, LossWatch, WrongDevice, tensors_in
+from evenstep.data.examples import Examples
+from evenstep.errors import UserError, listing
+from evenstep.module import TaskModule, build_on_cpu, train_mode
+from evenstep.tasks.base import Batch, Data, Task
+
+
+class Finding(NamedTuple):
+    kind: Literal["fault", "limit", "not checked"]
+    text: str
+
+
+@dataclass
+class Trial:
+    task: Task
+    module: TaskModule
+    examples: list[Data]
+    """Shortest first."""
+
+    lengths: list[int]
+    targets: list[int]
+
+    def batch(self, indices: list[int], length: int | None = None) -> Batch:
+        return self.task.collate([self.examples[index] for index in indices], length)
+
+    def losses(self, indices: list[int], length: int | None = None) -> Tensor:
+        return torch.stack([*self.module(self.batch(indices, length), len(indices)).values()]).sum(dim=0)
+
+    def run(self, groups: list[list[int]], length: int | None = None) -> tuple[Tensor, list[Tensor]]:
+        """The examples' losses and the gradient of their sum, computed group by group."""
+        self.module.zero_grad()
+        losses = []
+        for group in groups:
+            losses.append(self.losses(group, length))
+            losses[-1].sum().backward()
+        return torch.cat(losses).detach(), [w.grad for w in self.module.parameters() if w.grad is not None]
+
+
+def try_task(task: Task, examples: Examples) -> list[Finding]:
+    try:
+        module = build_on_cpu(task)
+    except UserError as error:
+        return [Finding("fault", str(error))]
+    except (AssertionError, RuntimeError) as error:
+        if "cuda" not in str(error).lower() and "nvidia" not in str(error).lower():
+            raise
+        return [
+            Finding(
+                "fault",
+                f"{locate_error(error)} builds on a fixed device. Build on the CPU: the loop moves it.",
+            )
+        ]
+    task.config.max_new_tokens = min(task.config.max_new_tokens, 4)
+    # Five of uneven length, and short ones, to be quick.
+    by_length = np.argsort(examples.lengths, kind="stable")
+    chosen = by_length[np.linspace(0, (len(by_length) - 1) * 0.6, 5).round().astype(int)].tolist()
+    loaded = [task.load(examples.data[index], None) for index in chosen]
+    trial = Trial(
+        task, module.eval(), loaded, examples.lengths[chosen].tolist(), examples.targets[chosen].tolist()
+    )
+
+    findings: list[Finding] = []
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="Using a target size")  # we name it, with its fix
+        findings += devices(trial)
+        if not any("fixed device" in finding.text for finding in findings):
+            findings += (broken := list(shapes(trial)))
+            if not broken:
+                return [*findings, *means(trial), *gradients(trial), *cuts(trial)]
+    return [
+        *findings,
+        Finding("not checked", "the loss's scale and the gradients, until these faults are mended."),
+    ]
+
+
+def devices(trial: Trial) -> Iterator[Finding]:
+    batch = trial.batch([0, 2, 4])
+    try:
+        with DeviceWatch(trial.task, trial.module.model, batch), torch.no_grad():
+            for mode in (True, False):
+                output = trial.task.forward(trial.module.model.train(mode), batch)
+                trial.task.loss(output, batch)
+            trial.task.predict(trial.module.model, output, batch)
+    except WrongDevice as fault:
+        yield Finding("fault", f'{fault} On a GPU this is "found at least two devices".')
+    except Exception as error:  # whatever it is, it isn't about devices
+        yield Finding("not checked", f"devices, past the {type(error).__name__} at {locate_error(error)}.")
+    else:
+        yield Finding("not checked", "devices, in code that these few examples don't reach.")
+    trial.module.eval()
+
+
+def shapes(trial: Trial) -> Iterator[Finding]:
+    """At two batch sizes, so that no other axis can pass for the batch."""
+    task, model = trial.task, trial.module.model
+    broadcasts = []
+    for indices in ([0, 1, 2, 3, 4], [0, 2, 4]):
+        size, batch = len(indices), trial.batch(indices)
+        try:
+            output = task.forward(model, batch)
+            outputs = list(tensors_in(output))
+            if any(t.ndim for t in outputs) and not any(t.shape[:1] == (size,) for t in outputs):
+                yield Finding(
+                    "fault",
+                    f"For {size} examples the output has shape {tuple(outputs[0].shape)}: its first axis "
+                    "isn't "
+                    "the batch. Flatten with x.flatten(1), not x.view(-1, n), and use batch_first=True. This "
+                    'is "The size of tensor a (20) must match the size of tensor b (10)".',
+                )
+                return
+            with LossWatch(size, 0) as watch:
+                loss = task.loss(output, batch)
+        except (RuntimeError, ValueError) as error:
+            if not any(word in str(error) for word in ("size", "shape")):
+                raise
+            yield Finding(
+                "fault",
+                f"Shapes don't match at {locate_error(error)}: {error}. Keep the batch as the first axis, and "
+                "give the output and the labels one shape.",
+            )
+            return
+        broadcasts.append(watch.broadcasts)
+        if len(broadcasts) == 2 or not watch.broadcasts:
+            for line in broadcasts[0].keys() & watch.broadcasts.keys():
+                yield Finding(
+                    "fault",
+                    f"{line} broadcasts silently: {watch.broadcasts[line]}. Give both one shape, as with "
+                    "squeeze(-1).",
+                )
+                return
+            if faults := list(loss_shape(loss, size)):
+                yield from faults
+                return
+    try:
+        with torch.no_grad():
+            trial.module(batch, size, predict=True)
+    except UserError as error:
+        yield Finding("fault", str(error).removesuffix(" train.py --check finds out why."))
+
+
+def loss_shape(loss: Tensor | dict[str, Tensor], size: int) -> Iterator[Finding]:
+    for name, value in (loss if isinstance(loss, dict) else {"": loss}).items():
+        what = f"The loss `{name}`" if name else "The loss"
+        if not isinstance(value, Tensor) or value.ndim == 0:
+            yield Finding(
+                "fault",
+                f"{what} is one number, a mean or a sum over the batch, where per-example sums are due. Use "
+                'reduction="none", and sum over each example\'s targets.',
+            )
+        elif value.shape != (size,):
+            yield Finding(
+                "fault",
+                f"{what} has shape {tuple(value.shape)} for {size} examples. Its first axis must be the "
+                f"batch, and its only one: reshape to ({size}, -1) and sum(dim=1).",
+            )
+        elif not value.isfinite().all():
+            yield Finding(
+                "fault",
+                f"{what} is not finite: {value.tolist()}. Look for a division by zero, a log of zero, or a "
+                "row that is all masked.",
+            )
+
+
+def means(trial: Trial) -> Iterator[Finding]:
+    lines = []
+    for index in [i for i, count in enumerate(trial.targets) if count > 1][-3:]:
+        batch = trial.batch([index])
+        with torch.no_grad():
+            output = trial.task.forward(trial.module.model, batch)
+            with LossWatch(1, trial.targets[index]) as watch:
+                trial.task.loss(output, batch)
+        lines.append(watch.means)
+    for line in sorted(set.intersection(*lines)) if lines else ():
+        yield Finding(
+            "fault",
+            f"{line} takes a mean over an example's targets, where per-example sums are due: the loop "
+            "divides by the targets again. Sum instead.",
+        )
+
+
+def gradients(trial: Trial) -> Iterator[Finding]:
+    train_mode(trial.module)
+    trial.module.zero_grad()
+    loss = trial.losses([0, 1, 2, 3, 4]).sum()
+    if loss.requires_grad:
+        loss.backward()
+    unused = [name for name, w in trial.module.model.named_parameters() if w.requires_grad and w.grad is None]
+    if unused:
+        yield Finding(
+            "fault",
+            f"No gradient reaches {listing(unused, 4)}. Such parameters never learn, and they "
+            "stall plain DDP. Use them, remove them, or call requires_grad_(False).",
+        )
+    if any(isinstance(part, _BatchNorm) and part.training for part in trial.module.modules()):
+        yield Finding(
+            "limit",
+            "BatchNorm takes its statistics from each micro-batch, so the gradient changes with how the "
+            "batch is cut. To avoid it, use GroupNorm or LayerNorm, or freeze BatchNorm's weights.",
+        )
+    trial.module.eval()
+
+
+def cuts(trial: Trial) -> Iterator[Finding]:
+    """With dropout and BatchNorm at rest, an example's gradient must not depend on its company."""
+    if not any(weight.grad is not None for weight in trial.module.parameters()):
+        return
+    each = [[index] for index in range(5)]
+    alone, together = trial.run(each), trial.run([[0, 1, 2, 3, 4]])
+    room = min(trial.lengths[-1] + 8, trial.task.max_length or trial.lengths[-1] + 8)
+    if not same(together, trial.run([[0, 1, 2, 3, 4]])):
+        yield Finding("not checked", "cutting and padding, since the model is random even in eval mode.")
+    elif torch.allclose(alone[0], together[0] * 5, rtol=1e-2) and not same(alone, together):
+        yield Finding(
+            "fault",
+            "The loss is divided by the batch size, a mean where per-example sums are due. Leave all "
+            "dividing to the loop.",
+        )
+    elif not same(alone, trial.run(each, room)):
+        yield Finding(
+            "fault",
+            "The gradient changes with how far an example is padded: a mask is missing. Mask the padding "
+            "in attention, in pooling and in the loss.",
+        )
+    elif same(alone, together):
+        return
+    elif trial.lengths[0] < trial.lengths[-1] and torch.allclose(alone[0][-1], together[0][-1], rtol=1e-5):
+        yield Finding(
+            "fault",
+            "The gradient changes when a longer example pads the batch: a mask is missing. Mask the "
+            "padding in attention, in pooling and in the loss.",
+        )
+    else:
+        yield Finding(
+            "limit",
+            "The gradient changes with how the batch is cut: an example's loss depends on the others. If "
+            "that isn't meant, look for an operation over axis 0.",
+        )
+
+
+def same(first: tuple[Tensor, list[Tensor]], second: tuple[Tensor, list[Tensor]]) -> bool:
+    difference = sum(float((a - b).square().sum()) for a, b in zip(first[1], second[1])) ** 0.5
+    size = sum(float(a.square().sum()) for a in first[1]) ** 0.5
+    return torch.allclose(first[0], second[0], rtol=1e-3, atol=1e-5) and difference <= 2e-3 * size + 1e-6
+
+
+def locate_error(error: BaseException) -> str:
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(TORCH + "/")]
+    frames = [f for f in frames if Path(f.filename).parent != Path(__file__).parent] or frames
+    return f"{Path(frames[-1].filename).name}, line {frames[-1].lineno}"

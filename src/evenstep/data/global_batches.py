@@ -1,0 +1,64 @@
+"""The global batch of each step: a pure function of the data, the seed, the batch size and the step."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import count, islice
+from typing import Any
+
+import numpy as np
+
+from evenstep.config import Config
+from evenstep.data.examples import Examples
+
+
+@dataclass(frozen=True)
+class GlobalBatch:
+    examples: Examples
+    ids: np.ndarray
+    """Each example's place in the data, whatever the order of this epoch."""
+
+    epoch: int | None = None
+    """None in evaluation."""
+
+    position: dict[str, Any] | None = None
+    """Where a stream goes on after this batch. Other data needs only the step."""
+
+    is_last: bool = False
+
+    @property
+    def targets(self) -> int:
+        return int(self.examples.targets.sum())
+
+
+def shuffled(size: int, *key: int) -> np.ndarray:
+    # RandomState and not Generator: only its numbers are promised to stay the same in every NumPy.
+    return np.random.RandomState(key).permutation(size)
+
+
+def global_batches(examples: Examples, config: Config, first_step: int) -> Iterator[GlobalBatch]:
+    """Without end. An epoch's last batch is short: nothing is repeated or dropped to fill it."""
+    first_epoch, skipped = divmod(first_step, math.ceil(len(examples) / config.batch_size))
+    for epoch in count(first_epoch):
+        order = shuffled(len(examples), config.seed, epoch)
+        for start in range(skipped * config.batch_size, len(order), config.batch_size):
+            ids = order[start : start + config.batch_size]
+            yield GlobalBatch(examples.take(ids), ids, epoch)
+        skipped = 0
+
+
+def up_to(steps: int | None, batches: Iterator[GlobalBatch]) -> Iterator[GlobalBatch]:
+    """At most `steps` batches, with the last one marked."""
+    batches = islice(batches, steps)
+    current = next(batches, None)
+    while current is not None:
+        following = next(batches, None)
+        yield current if following is not None else replace(current, is_last=True)
+        current = following
+
+
+def batches_by_length(examples: Examples, size: int) -> list[GlobalBatch]:
+    """For evaluation: longest first, so that there is little padding and a lack of memory shows at once."""
+    order = np.argsort(-examples.lengths, kind="stable")
+    parts = [order[start : start + size] for start in range(0, len(order), size)]
+    return [GlobalBatch(examples.take(ids), ids) for ids in parts]

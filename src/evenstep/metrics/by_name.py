@@ -1,0 +1,115 @@
+"""From a metric's name to a function. evaluate takes seconds to import, so it is imported late."""
+
+import math
+import reprlib
+import warnings
+from collections.abc import Callable, Mapping
+from functools import partial
+from numbers import Real
+from typing import Any
+
+from evenstep.errors import UserError
+from evenstep.metrics.inputs import CLASSES, NUMBERS, TAGS, TEXTS, are_classes, are_numbers
+
+Metric = Callable[[list, list], dict[str, float]]
+"""Takes predictions and references. A score that is undefined for them is left out of the result."""
+
+# The class in offline.py that computes each name, and what it takes.
+OFFLINE_METRICS = {
+    "accuracy": ("Classification", CLASSES),
+    "f1": ("Classification", CLASSES),
+    "f1_micro": ("Classification", CLASSES),
+    "precision": ("Classification", CLASSES),
+    "recall": ("Classification", CLASSES),
+    "matthews_correlation": ("Classification", CLASSES),
+    "pearson": ("Regression", NUMBERS),
+    "spearman": ("Regression", NUMBERS),
+    "mse": ("Regression", NUMBERS),
+    "mae": ("Regression", NUMBERS),
+    "bleu": ("Bleu", TEXTS),
+    "chrf": ("Chrf", TEXTS),
+    "rouge": ("Rouge", TEXTS),
+    "seqeval": ("Seqeval", TAGS),
+}
+
+
+def load_metric(name: str) -> Metric:
+    """A built-in metric, or else the evaluate module at this path or Hub name.
+
+    Call the result on one process, with every row. Rows stay in memory, as evaluate's cache files are shared
+    between jobs and can give one job the score of another.
+    """
+    if name in OFFLINE_METRICS:
+        return partial(compute_built_in, name)
+
+    import evaluate
+
+    try:
+        module = evaluate.load(name, keep_in_memory=True)
+    except Exception as error:  # Loading runs the module's own code, which may raise anything.
+        raise UserError(
+            f"--metrics: could not load {name!r} ({summary(error)}). Give the path of an evaluate module, "
+            f"its Hub name if you are online, or a built-in name: {', '.join(OFFLINE_METRICS)}."
+        ) from error
+    return partial(compute_loaded, name, module)
+
+
+def compute_built_in(name: str, predictions: list, references: list) -> dict[str, float]:
+    if not references:
+        return {}
+    class_name, inputs = OFFLINE_METRICS[name]
+    if not inputs.fit(predictions, references):
+        raise wrong_inputs(name, f"it takes {inputs.description}", predictions, references)
+
+    from evenstep.metrics import offline
+
+    module = getattr(offline, class_name)(config_name=name, keep_in_memory=True)
+    # The libraries warn of undefined scores and rare classes, both routine on a small evaluation set.
+    with warnings.catch_warnings(action="ignore"):
+        return flatten(module.compute(predictions=predictions, references=references))
+
+
+def compute_loaded(name: str, module: Any, predictions: list, references: list) -> dict[str, float]:
+    if not references:
+        return {}
+    if would_truncate(module, predictions, references):
+        raise wrong_inputs(name, "it takes whole numbers", predictions, references)
+    try:
+        result = module.compute(predictions=predictions, references=references)
+    except Exception as error:
+        raise wrong_inputs(name, summary(error), predictions, references) from error
+    return flatten(result if isinstance(result, Mapping) else {module.name: result})
+
+
+def would_truncate(module: Any, predictions: list, references: list) -> bool:
+    """Whether evaluate would silently cut fractions off, to fit a module that declares integers."""
+    options = module.features if isinstance(module.features, list) else [module.features]
+    takes_integers = all("int" in getattr(option.get("predictions"), "dtype", "") for option in options)
+    return (
+        takes_integers and are_numbers(predictions, references) and not are_classes(predictions, references)
+    )
+
+
+def flatten(result: Mapping, prefix: str = "") -> dict[str, float]:
+    """The finite numbers in a result, with nested keys joined by underscores."""
+    flat = {}
+    for key, value in result.items():
+        if getattr(value, "ndim", None) == 0:
+            value = value.item()
+        if isinstance(value, Mapping):
+            flat.update(flatten(value, f"{prefix}{key}_"))
+        elif isinstance(value, Real) and math.isfinite(value):
+            flat[f"{prefix}{key}"] = float(value)
+    return flat
+
+
+def wrong_inputs(name: str, cause: str, predictions: list, references: list) -> UserError:
+    return UserError(
+        f"--metrics: {name} cannot score predictions like {reprlib.repr(predictions[0])} against labels like "
+        f"{reprlib.repr(references[0])}: {cause}. Choose a metric that fits this task."
+    )
+
+
+def summary(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0].rstrip(".")
+    return f"{type(error).__name__}: {first_line}"

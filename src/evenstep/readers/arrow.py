@@ -1,0 +1,138 @@
+"""Parquet files and everything that `datasets` loads: Hub data sets and `save_to_disk` folders."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from evenstep.errors import UserError
+from evenstep.readers.files import choose_split, local_path
+from evenstep.readers.records import Records
+from evenstep.readers.source import Source
+from evenstep.readers.values import ClassName
+
+BATCH_ROWS = 256
+
+
+def load_dataset(source: Source) -> Any:
+    """The wanted split, as a Dataset or, when streaming from the Hub, an IterableDataset."""
+    import datasets
+
+    path = local_path(source.path)
+    try:
+        if path.is_dir():
+            loaded = datasets.load_from_disk(str(path))
+        else:
+            config = source.reading.dataset_config
+            loaded = datasets.load_dataset(
+                source.path, config, split=source.split, streaming=source.streaming
+            )
+    # The Hub, the network and the data set's files each fail with types of their own.
+    except Exception as error:
+        if path.is_dir():
+            raise UserError(f"{source.path} can't be loaded: {error}") from None
+        raise UserError(
+            f"{source.path} is no file or folder here, and loading it from the Hub failed: {error}\n"
+            f"--dataset_config and --{source.role}_split choose a part of a data set."
+        ) from None
+    return loaded[choose_split(loaded, source, source.path)] if isinstance(loaded, dict) else loaded
+
+
+def _class_namer(feature: Any) -> Callable[[Any], Any] | None:
+    """A function that turns the ClassLabel numbers in a value into ClassNames; None if there are none."""
+    if isinstance(feature, dict):
+        namers = {key: namer for key, inner in feature.items() if (namer := _class_namer(inner))}
+        if not namers:
+            return None
+        return lambda record: (
+            record and record | {key: namer(record.get(key)) for key, namer in namers.items()}
+        )
+    if hasattr(feature, "feature"):
+        item_namer = _class_namer(feature.feature)
+        return item_namer and (lambda items: items and [item_namer(item) for item in items])
+    if hasattr(feature, "int2str"):
+        classes = {number: ClassName(name, number) for number, name in enumerate(feature.names)}
+        classes[-1] = ClassName("", -1)
+        return lambda number: classes.get(number, number)
+    return None
+
+
+class ArrowRecords(Records):
+    """Rows that are read in batches, from any row on."""
+
+    unit = "row"
+
+    def __init__(self, name: str, features: Any, batches: Callable[[int], Iterator[Any]]) -> None:
+        self.name, self.batches, self.done = name, batches, 0
+        self.name_classes = _class_namer(features) or (lambda record: record)
+
+    def __iter__(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        for batch in self.batches(self.done):
+            for record in batch.to_pylist():
+                self.done += 1
+                yield self.done, self.name_classes(record)
+
+    def position(self) -> int:
+        return self.done
+
+    def seek(self, position: int) -> None:
+        self.done = position
+
+
+class StreamedRecords(Records):
+    unit = "row"
+
+    def __init__(self, name: str, dataset: Any) -> None:
+        self.name, self.done = name, 0
+        self.dataset = dataset.decode(False) if dataset.features else dataset
+        self.name_classes = _class_namer(dataset.features) or (lambda record: record)
+
+    def __iter__(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        for record in self.dataset:
+            self.done += 1
+            yield self.done, self.name_classes(record)
+
+    def position(self) -> list[Any]:
+        return [self.dataset.state_dict(), self.done]
+
+    def seek(self, position: list[Any]) -> None:
+        self.dataset.load_state_dict(position[0])
+        self.done = position[1]
+
+
+def open_dataset(source: Source) -> Records:
+    dataset = load_dataset(source)
+    if not hasattr(dataset, "__len__"):
+        return StreamedRecords(source.path, dataset)
+    # As Arrow, images stay undecoded.
+    table = dataset.with_format("arrow")
+
+    def batches(start: int) -> Iterator[Any]:
+        return (table[first : first + BATCH_ROWS] for first in range(start, len(table), BATCH_ROWS))
+
+    return ArrowRecords(source.path, dataset.features, batches)
+
+
+def open_parquet(path: Path) -> Records:
+    import pyarrow
+    from pyarrow import parquet
+
+    def batches(start: int) -> Iterator[Any]:
+        try:
+            with parquet.ParquetFile(path) as file:
+                for group in range(file.num_row_groups):
+                    if start >= (rows := file.metadata.row_group(group).num_rows):
+                        start -= rows
+                        continue
+                    for batch in file.iter_batches(BATCH_ROWS, row_groups=[group]):
+                        yield batch.slice(min(start, len(batch)))
+                        start = max(0, start - len(batch))
+        except (OSError, pyarrow.ArrowException) as error:
+            raise UserError(f"{path} can't be read as Parquet: {error}") from None
+
+    features = None
+    first = next(batches(0), None)
+    if first is not None and b"huggingface" in (first.schema.metadata or {}):
+        import datasets
+
+        features = datasets.Features.from_arrow_schema(first.schema)
+    return ArrowRecords(str(path), features, batches)

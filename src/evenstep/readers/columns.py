@@ -1,0 +1,167 @@
+"""The columns that a task wants, and how they are found among those of a file."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from evenstep.errors import UserError, listing
+from evenstep.readers.fields import Field, field_at, plain
+from evenstep.readers.source import Source
+
+
+@dataclass(frozen=True)
+class Column:
+    key: str
+    """Its key in the row."""
+
+    names: tuple[str, ...] = ()
+    """What files obviously call it; dotted paths are allowed. Unset: the key."""
+
+    kind: Literal["text", "label", "words", "tags", "messages", "image", "raw"] = "text"
+    """A label is a number, a string or a list of those. A raw value is left as the file has it."""
+
+    flag: str | None = None
+    """The field of the config that overrides `names`, such as "text_column"."""
+
+    optional: bool = False
+    is_label: bool = False
+    """Whether it may be missing from a file that is only predicted."""
+
+    @property
+    def obvious_names(self) -> set[str]:
+        return {plain(name) for name in self.names or (self.key,)}
+
+
+Layout = tuple[Column, ...]
+Choice = dict[Column, list[Field]]
+"""Where each column is in a file. Only a label can come from several fields."""
+
+
+def known_names(layouts: Sequence[Layout], source: Source) -> set[str]:
+    """The names that mark a table's row as its header."""
+    names = {name for layout in layouts for column in layout for name in column.obvious_names}
+    for value in source.chosen.values():
+        names |= {plain(name) for name in (value, *value.split(",")) if not name.strip().isdecimal()}
+    return names
+
+
+def choose_columns(
+    file: str, fields: list[Field], sample: list[Any], layouts: Sequence[Layout], source: Source
+) -> Choice:
+    """Flags come first, then obvious names, then the only column left that could be meant."""
+    flagged = _flagged(file, fields, sample, layouts, source)
+    usable = [layout for layout in layouts if flagged.keys() <= {column.flag for column in layout}]
+    if not usable:
+        raise UserError(f"{listing('--' + flag for flag in flagged)} can't be used together for this task.")
+    layout = min(usable, key=lambda layout: _shortfall(layout, _by_name(layout, fields, flagged)))
+    choice = _by_name(layout, fields, flagged)
+    for column, found in choice.items():
+        if len(found) > 1 and column.flag not in flagged:
+            raise _undecided(file, column, found, fields)
+    missing = [column for column in layout if column not in choice and not column.optional]
+    for column in sorted(missing, key=lambda column: column.is_label):
+        candidates = _candidates(column, fields, choice, missing)
+        if column.is_label and not source.needs_labels:
+            if column.kind == "label":
+                candidates = [f for f in candidates if f.looks_like_labels or f.name.isdecimal()]
+            if len(candidates) != 1:
+                continue
+        if len(candidates) != 1:
+            raise _undecided(file, column, candidates, fields)
+        choice[column] = candidates
+    return {
+        column: choice[column]
+        for column in layout
+        if column in choice
+        and (source.needs_labels or not column.is_label or any(field.values for field in choice[column]))
+    }
+
+
+def _flagged(
+    file: str, fields: list[Field], sample: list[Any], layouts: Sequence[Layout], source: Source
+) -> dict[str, list[Field]]:
+    columns = {column.flag: column for layout in layouts for column in layout}
+    flagged: dict[str, list[Field]] = {}
+    for flag, value in source.chosen.items():
+        if flag not in columns:
+            continue
+        found = {value: _look_up(value, fields, sample)}
+        if not found[value] and columns[flag].kind == "label":
+            found = {name: _look_up(name, fields, sample) for name in value.split(",")}
+        if flag in source.hints and not all(found.values()):
+            continue
+        for name, matches in found.items():
+            if not matches:
+                raise UserError(f"{file} has no column `{name}` (--{flag}). {_columns_are(fields)}")
+            if len(matches) > 1:
+                raise UserError(
+                    f"{file} has {len(matches)} columns `{name}`. Give --{flag} a position from 0."
+                )
+        flagged[flag] = [matches[0] for matches in found.values()]
+    return flagged
+
+
+def _look_up(name: str, fields: list[Field], sample: list[Any]) -> list[Field]:
+    found = [f for f in fields if f.name == name] or [f for f in fields if plain(f.name) == plain(name)]
+    if found:
+        return found
+    if name.strip().isdecimal():
+        return [field for field in fields if len(field.path) == 1][int(name) : int(name) + 1]
+    path = tuple(int(key) if key.isdecimal() else key for key in name.strip().split("."))
+    nested = field_at(sample, path, name)
+    return [nested] if nested.values and isinstance(sample[0], dict) else []
+
+
+def _by_name(layout: Layout, fields: list[Field], flagged: dict[str, list[Field]]) -> Choice:
+    choice = {column: flagged[column.flag] for column in layout if column.flag in flagged}
+    for column in layout:
+        if column not in choice:
+            found = [
+                field
+                for field in _unused(fields, choice)
+                if plain(field.name) in column.obvious_names
+                and (
+                    column.kind in ("image", "raw") or not any(isinstance(v, dict) for v in field.values[:1])
+                )
+            ]
+            if found:
+                choice[column] = [field for field in found if plain(field.name) == column.key] or found
+    return choice
+
+
+def _shortfall(layout: Layout, choice: Choice) -> tuple[int, ...]:
+    """Lower is a better fit."""
+    missing = [column for column in layout if column not in choice and not column.optional]
+    inputs = [column for column in missing if not column.is_label]
+    beyond_flags = sum(column.flag is None for column in inputs)
+    wrong_kind = sum(
+        not found[0].could_be("messages") if column.kind == "messages" else found[0].could_be("messages")
+        for column, found in choice.items()
+    )
+    return beyond_flags, not choice, len(inputs) + wrong_kind, len(missing)
+
+
+def _unused(fields: list[Field], choice: Choice) -> list[Field]:
+    used = {field.path for found in choice.values() for field in found}
+    return [field for field in fields if field.path not in used]
+
+
+def _candidates(column: Column, fields: list[Field], choice: Choice, missing: list[Column]) -> list[Field]:
+    found = [f for f in _unused(fields, choice) if not f.is_bookkeeping and f.could_be(column.kind)]
+    # Line-aligned files and image folders call their second column `label`, whatever the task calls it.
+    found = [field for field in found if (field.name == "label") == column.is_label] or found
+    if not column.is_label and any(other.kind == "label" for other in missing):
+        return [field for field in found if not field.looks_like_labels] or found
+    return found
+
+
+def _undecided(file: str, column: Column, candidates: list[Field], fields: list[Field]) -> UserError:
+    fix = f"Name it with --{column.flag}." if column.flag else f"Call it `{(*column.names, column.key)[0]}`."
+    if candidates:
+        names = listing(field.name for field in candidates)
+        return UserError(f"{file}: {names} could each be the {column.key} column. {fix}")
+    return UserError(f"{file} has no {column.key} column. {_columns_are(fields)} {fix}")
+
+
+def _columns_are(fields: list[Field]) -> str:
+    return f"Its columns are {listing((field.name for field in fields), most=40)}."

@@ -1,0 +1,77 @@
+"""Files with one text on each line."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from evenstep.errors import UserError
+from evenstep.readers.records import Records
+from evenstep.readers.text_file import Lines
+
+logger = logging.getLogger(__name__)
+
+
+class PlainText(Records):
+    def __init__(self, lines: Lines) -> None:
+        self.name, self.lines, self.blank = lines.name, lines, 0
+        self.columns = ["text"]
+
+    def __iter__(self) -> Iterator[tuple[int, list[str]]]:
+        for line in self.lines:
+            if line.strip():
+                yield self.lines.number, [line.rstrip("\r\n")]
+            else:
+                self.blank += 1
+        if self.blank:
+            logger.info(f"{self.name}: passed over {self.blank:,} blank line(s).")
+
+    def sample(self) -> list[Any]:
+        return [[line] for line in self.lines.peek() if line.strip()]
+
+    def position(self) -> list[Any]:
+        return [self.lines.position(), self.blank]
+
+    def seek(self, position: list[Any]) -> None:
+        self.lines.seek(position[0])
+        self.blank = position[1]
+
+    def close(self) -> None:
+        self.lines.close()
+
+
+class AlignedText(Records):
+    """Line n of `targets` is the label of line n of `texts`."""
+
+    def __init__(self, texts: Lines, targets: Lines) -> None:
+        self.name, self.files = texts.name, (texts, targets)
+        self.columns = ["text", "label"]
+
+    def check_lengths(self) -> None:
+        """Before any row is used, because one lost line gives every later row the wrong label."""
+        start = self.position()
+        last_text, counts = [], []
+        for lines in self.files:
+            last_text.append(max((lines.number for line in lines if line.strip()), default=0))
+            counts.append(lines.number)
+        if counts[0] != counts[1] and last_text[0] != last_text[1]:
+            raise UserError(
+                f"{self.name} has {counts[0]:,} lines but {self.files[1].name} has {counts[1]:,}. "
+                "Line-aligned files need the same number."
+            )
+        self.seek(start)
+
+    def __iter__(self) -> Iterator[tuple[int, list[str]]]:
+        for text, target in zip(*self.files):
+            if text.strip() or target.strip():
+                yield self.files[0].number, [text.rstrip("\r\n"), target.rstrip("\r\n")]
+
+    def position(self) -> list[Any]:
+        return [lines.position() for lines in self.files]
+
+    def seek(self, position: list[Any]) -> None:
+        for lines, place in zip(self.files, position):
+            lines.seek(place)
+
+    def close(self) -> None:
+        for lines in self.files:
+            lines.close()

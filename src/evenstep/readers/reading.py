@@ -1,0 +1,159 @@
+"""From a path or a Hub name to rows. Start here to see how a file is read."""
+
+import hashlib
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+from evenstep.errors import UserError
+from evenstep.readers.arrow import load_dataset, open_dataset
+from evenstep.readers.columns import Layout
+from evenstep.readers.converting import rows_of
+from evenstep.readers.files import (
+    data_files,
+    find_files,
+    is_hub_name,
+    is_saved_dataset,
+    local_path,
+    split_folder,
+)
+from evenstep.readers.formats import open_aligned, open_file
+from evenstep.readers.images import image_files, image_table, open_image_folder
+from evenstep.readers.plain_text import AlignedText
+from evenstep.readers.records import Records
+from evenstep.readers.source import Row, Source
+
+logger = logging.getLogger(__name__)
+
+LINES_NAMED = 10
+
+
+class Reader:
+    """The rows of a source, one file after another, read as they are asked for."""
+
+    def __init__(self, source: Source, layouts: Sequence[Layout], position: dict[str, Any] | None) -> None:
+        self._source, self._layouts = source, layouts
+        self._files = _openers(source, layouts)
+        start = position or {"file": 0, "within": None, "rows": 0, "skipped": 0}
+        self._file, self._within, self._count = start["file"], start["within"], start["rows"]
+        self.skipped: int = start["skipped"]
+        """The rows left out so far, for an empty text or label."""
+        self._records: Records | None = None
+        self._rows = self._read()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Row:
+        return next(self._rows)
+
+    def position(self) -> dict[str, Any]:
+        """A JSON value from which `read_rows` continues with the next row."""
+        within = self._records.position() if self._records else self._within
+        return {"file": self._file, "within": within, "rows": self._count, "skipped": self.skipped}
+
+    def _read(self) -> Iterator[Row]:
+        while self._file < len(self._files):
+            with closing(self._files[self._file]()) as records:
+                yield from self._read_file(records)
+            self._file, self._within, self._records = self._file + 1, None, None
+        if not self._count:
+            cause = f": all {self.skipped:,} have an empty text or label" if self.skipped else ""
+            raise UserError(f"{self._source.path} has no rows{cause}.")
+
+    def _read_file(self, records: Records) -> Iterator[Row]:
+        if self._within is None and isinstance(records, AlignedText):
+            records.check_lengths()
+        # The sample is always the first rows, so that a resumed reader chooses the same columns.
+        if not (sample := records.sample()):
+            if len(self._files) > 1:
+                logger.warning(f"{records.name} has no rows.")
+            return
+        if self._within is not None:
+            records.seek(self._within)
+        self._records = records
+        empty: list[int] = []
+        before = self.skipped
+        try:
+            for line, row in rows_of(records, sample, self._source, self._layouts):
+                if row is not None:
+                    self._count += 1
+                    yield row
+                else:
+                    self.skipped += 1
+                    if len(empty) < LINES_NAMED:
+                        empty.append(line)
+        finally:
+            # Also when a stream is left before its end.
+            if empty:
+                _warn_of_empty_rows(records, empty, self.skipped - before)
+
+
+def read_rows(source: Source, layouts: Sequence[Layout], position: dict[str, Any] | None = None) -> Reader:
+    """The rows of `source`, each file in the first of `layouts` that fits it."""
+    return Reader(source, layouts, position)
+
+
+def signature(source: Source) -> str | None:
+    """A value that changes whenever the content of `source` does; None if that can't be known."""
+    if is_hub_name(source.path):
+        return None if source.streaming else load_dataset(source)._fingerprint
+    path, digest = local_path(source.path), hashlib.sha256()
+    if is_saved_dataset(path):
+        # Not the caches that `map` leaves beside the data.
+        files = sorted(
+            file for file in path.rglob("*") if file.is_file() and not file.name.startswith("cache-")
+        )
+    elif images := _images(source):
+        for image in images:
+            status = image.stat()
+            digest.update(f"{image.absolute()!a} {status.st_size} {status.st_mtime_ns}\n".encode())
+        # The task decides whether it reads the images or the files beside them.
+        files = data_files(split_folder(path, source))
+    else:
+        files = find_files(source.path, source)
+    for file in files + (find_files(source.targets, source) if source.targets else []):
+        try:
+            with file.open("rb") as content:
+                digest.update(
+                    f"{file.absolute()!a}".encode() + hashlib.file_digest(content, "sha256").digest()
+                )
+        except OSError as error:
+            raise UserError(f"{file} can't be read: {error.strerror}.") from None
+    return digest.hexdigest()
+
+
+def _images(source: Source) -> list[Path]:
+    path = local_path(source.path)
+    return image_files(split_folder(path, source)) if path.is_dir() else []
+
+
+def _openers(source: Source, layouts: Sequence[Layout]) -> list[Callable[[], Records]]:
+    """A function for each file, which opens it."""
+    path = local_path(source.path)
+    if source.targets:
+        texts, targets = find_files(source.path, source), find_files(source.targets, source)
+        if len(texts) != len(targets):
+            raise UserError(f"{source.path} is {len(texts)} file(s), but {source.targets} is {len(targets)}.")
+        return [partial(open_aligned, text, target, source) for text, target in zip(texts, targets)]
+    if is_hub_name(source.path) or is_saved_dataset(path):
+        return [partial(open_dataset, source)]
+    if any(column.kind == "image" for layout in layouts for column in layout) and (images := _images(source)):
+        folder = split_folder(path, source)
+        if table := image_table(folder):
+            return [partial(open_file, table, source, layouts)]
+        return [partial(open_image_folder, folder, images, source)]
+    return [partial(open_file, file, source, layouts) for file in find_files(source.path, source)]
+
+
+def _warn_of_empty_rows(records: Records, lines: list[int], count: int) -> None:
+    shown = [*map(str, lines), *([f"{count - len(lines):,} more"] if count > len(lines) else [])]
+    where = (
+        f"{records.unit}s {', '.join(shown[:-1])} and {shown[-1]}"
+        if count > 1
+        else f"{records.unit} {lines[0]}"
+    )
+    logger.warning(f"{records.name}: left out {count:,} row(s) with an empty text or label, on {where}.")

@@ -1,0 +1,76 @@
+"""What the reader of each file format gives: records, which are rows before their columns are chosen."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from evenstep.readers.text_file import Lines
+
+SAMPLE_ROWS = 200
+
+
+class Records(ABC):
+    name: str
+    """The file, as messages show it."""
+
+    unit = "line"
+    """What the number of a record counts."""
+
+    columns: list[str] | None = None
+    """Set where a record is a list of cells; otherwise it is a dict."""
+
+    @abstractmethod
+    def __iter__(self) -> Iterator[tuple[int, Any]]:
+        """Each record from the position on, with its line. Never reads ahead of what it has given."""
+
+    @abstractmethod
+    def position(self) -> Any:
+        """A JSON value for `seek`."""
+
+    @abstractmethod
+    def seek(self, position: Any) -> None: ...
+
+    def close(self) -> None:  # noqa: B027 (some formats hold nothing open)
+        pass
+
+    def sample(self) -> list[Any]:
+        start = self.position()
+        records = [record for _, record in islice(self, SAMPLE_ROWS)]
+        self.seek(start)
+        return records
+
+
+class LineRecords(Records):
+    """Records of a text file, whose position is that of its lines."""
+
+    lines: Lines
+
+    def position(self) -> Any:
+        return self.lines.position()
+
+    def seek(self, position: Any) -> None:
+        self.lines.seek(position)
+
+    def close(self) -> None:
+        self.lines.close()
+
+
+class ListedRecords(Records):
+    """Records that are all in memory."""
+
+    unit = "row"
+
+    def __init__(self, name: str, records: list[Any]) -> None:
+        self.name, self.records, self.done = name, records, 0
+
+    def __iter__(self) -> Iterator[tuple[int, Any]]:
+        while self.done < len(self.records):
+            self.done += 1
+            yield self.done, self.records[self.done - 1]
+
+    def position(self) -> int:
+        return self.done
+
+    def seek(self, position: int) -> None:
+        self.done = position

@@ -1,0 +1,78 @@
+"""The sheets of .xlsx files."""
+
+import logging
+import zipfile
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from evenstep.config import ReadingFlags
+from evenstep.errors import UserError, listing
+from evenstep.readers.fields import plain
+from evenstep.readers.headers import MAX_TITLE_ROWS, NumberedRow
+from evenstep.readers.tables import HEAD_ROWS, Table, without_padding
+
+logger = logging.getLogger(__name__)
+
+
+class Sheet(Table):
+    unit = "row"
+
+    def __init__(self, path: Path, reading: ReadingFlags, known: set[str]) -> None:
+        import openpyxl
+
+        self.name = str(path)
+        try:
+            self.book = openpyxl.load_workbook(path, read_only=True, data_only=True)
+        except (OSError, KeyError, ValueError, SyntaxError, zipfile.BadZipFile) as error:
+            raise UserError(f"{path} can't be read as an .xlsx file: {error}") from None
+        for sheet in self.book.worksheets:
+            # Some programs state a wrong size, which would cut the sheet short.
+            sheet.reset_dimensions()
+        self.sheet = self._choose_sheet(reading.sheet, known)
+        self.done = reading.skip_rows or 0
+        self.widest = max(map(len, islice(self._rows(self.sheet, self.done), HEAD_ROWS)), default=0)
+        self.find_columns(list(islice(self.cells(), HEAD_ROWS)), known, reading.header)
+        self.done = reading.skip_rows or 0
+
+    def _choose_sheet(self, name: str | None, known: set[str]) -> Any:
+        sheets = self.book.worksheets
+        if name is not None:
+            found = [sheet for sheet in sheets if plain(sheet.title) == plain(name)]
+        else:
+            tops = {
+                sheet: {plain(cell) for row in islice(self._rows(sheet), MAX_TITLE_ROWS) for cell in row}
+                for sheet in sheets
+                if sheet.sheet_state == "visible"
+            }
+            filled = [sheet for sheet, cells in tops.items() if cells]
+            found = [sheet for sheet in filled if tops[sheet] & known] or filled or sheets[:1]
+        if len(found) != 1:
+            self.close()
+            titles = listing(sheet.title for sheet in sheets)
+            raise UserError(f"{self.name} has the sheet(s) {titles}. Pick one with --sheet.")
+        if len(sheets) > 1:
+            logger.info(f"{self.name}: reading the sheet `{found[0].title}`.")
+        return found[0]
+
+    @staticmethod
+    def _rows(sheet: Any, after: int = 0) -> Iterator[list[str]]:
+        for values in sheet.iter_rows(min_row=after + 1, values_only=True):
+            # Excel writes a carriage return as _x000D_, and openpyxl leaves that as it is.
+            cells = ["" if value is None else str(value).replace("_x000D_", "\r").strip() for value in values]
+            yield without_padding(cells)
+
+    def cells(self) -> Iterator[NumberedRow]:
+        for cells in self._rows(self.sheet, self.done):
+            self.done += 1
+            yield self.done, cells + [""] * (self.widest - len(cells))
+
+    def position(self) -> int:
+        return self.done
+
+    def seek(self, position: int) -> None:
+        self.done = position
+
+    def close(self) -> None:
+        self.book.close()

@@ -1,0 +1,62 @@
+"""From the scores of examples to a prediction for each row, and the metrics."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import groupby
+from typing import Any
+
+from torch import Tensor
+
+from evenstep.data.splits import Split
+from evenstep.tasks.base import Prediction, Task
+
+
+class Evaluation:
+    def __init__(self, split: Split) -> None:
+        self.split, self.began, self.seconds, self.padded_tokens = split, time.perf_counter(), 0.0, 0
+        self.scored: list[tuple[int, dict[str, float], Any]] = []
+        """Each example's id, its losses by name, and what was predicted for it."""
+        self.predictions: list[Prediction] = []
+        self.metrics: dict[str, float] = {}
+        """Empty if no row has a label."""
+
+    def add(
+        self,
+        ids: Tensor,
+        losses: dict[str, Tensor],
+        predicted: Iterable[dict[int, Any]],
+        tokens: Iterable[int],
+    ) -> None:
+        """One gather. `predicted` and `tokens` have an entry for each process."""
+        by_id = {number: one for of_process in predicted for number, one in of_process.items()}
+        for number, *parts in zip(ids.tolist(), *(loss.tolist() for loss in losses.values())):
+            self.scored.append((number, dict(zip(losses, parts)), by_id[number]))
+        self.seconds, self.padded_tokens = time.perf_counter() - self.began, self.padded_tokens + sum(tokens)
+
+    def summarize(self, task: Task) -> dict[str, float]:
+        """Fill `predictions`, in input order, and return the metrics."""
+        split, scored = self.split, sorted(self.scored, key=lambda one: one[0])
+        assert [one[0] for one in scored] == list(range(len(split.examples))), "each example is scored once"
+        rows, targets = split.examples.rows.tolist(), split.examples.targets.tolist()
+        of_row = {index: list(group) for index, group in groupby(scored, key=lambda one: rows[one[0]])}
+        sums: dict[str, float] = defaultdict(float)
+        for index, row in enumerate(split.rows):
+            parts = of_row.get(index, [])
+            predicted = [one for _, _, one in parts]
+            line = {"index": index} | (task.decode(row, predicted) if parts else {"prediction": None})
+            if counted := [losses for number, losses, _ in parts if targets[number]]:
+                loss = sum(value for losses in counted for value in losses.values())
+                line["loss"] = loss / sum(targets[number] for number, _, _ in parts)
+            for losses in counted:
+                for name, value in losses.items():
+                    sums[name] += value
+            self.predictions.append(
+                line | ({"line": row["_line"]} if split.has_gaps and "_line" in row else {})
+            )
+        if not (total := sum(targets)):
+            return {}
+        loss = sum(sums.values()) / total
+        named = {f"loss_{name}": value / total for name, value in sums.items() if name}
+        measured = task.measure(self.predictions, loss)
+        return {"loss": loss, **named, **measured, "examples": len(scored), "targets": total}

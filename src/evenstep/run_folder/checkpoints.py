@@ -1,0 +1,220 @@
+"""Checkpoints: whole or absent, in one format for every backend and any number of processes.
+
+`checkpoints/step-N/` holds the tensors, the outline of the named state, and `state.json` with the format
+version, the progress and a checksum of every other file. The random state is derived from the step.
+"""
+
+import json
+import logging
+import pickle
+import re
+import shutil
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from evenstep import storage
+from evenstep.distributed.backend import Backend, saved_buffers
+from evenstep.distributed.gathering import from_everyone, on_each, on_main
+from evenstep.distributed.tensor_files import all_finite, load_tensors, save_tensors, stored_tensors
+from evenstep.errors import Stopped, UserError
+from evenstep.run_folder.named_state import is_schedule, load_into, replace_leaves, take_apart, unwrapped
+from evenstep.run_folder.progress import Progress
+from evenstep.storage import saved_steps
+
+logger = logging.getLogger(__name__)
+
+
+OUTLINE = "named_state.pickle"
+
+
+@dataclass
+class Checkpoints:
+    folder: Path
+    module: nn.Module
+    named: dict[str, Any]
+    backend: Backend
+
+    def parts(self) -> dict[str, Any]:
+        """The named state, and whatever was given to `accelerator.register_for_checkpointing`."""
+        registered = {
+            f"registered-{n}": part for n, part in enumerate(self.backend.accelerator._custom_objects)
+        }
+        return {name: unwrapped(part) for name, part in (self.named | registered).items()}
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step}"
+
+    def model_tensors(self) -> dict[str, Tensor]:
+        """Tied weights come once and load in place, so they stay tied. Frozen ones come from --model."""
+        trained = {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}
+        return {f"weights/{name}": tensor for name, tensor in (trained | saved_buffers(self.module)).items()}
+
+    def save(self, progress: Progress, keep: int) -> None:
+        accelerator, path = self.backend.accelerator, self.path(progress.step)
+        partial, tensors = storage.partial_path(path), self.model_tensors()
+        weights: dict[str, Tensor] = {
+            name: tensor for name, tensor in tensors.items() if isinstance(tensor, nn.Parameter)
+        }
+        if not all(from_everyone(accelerator, all_finite(weights, self.backend))):
+            raise Stopped(
+                f"Error: the weights are no longer finite at step {progress.step}, and were not saved. "
+                "Start a new run with a lower --learning_rate."
+            )
+        outline, named_tensors = take_apart(self.parts(), self.module)
+        scaler = accelerator.scaler.state_dict() if accelerator.scaler else None
+
+        def write_tensors() -> None:
+            with reporting_failure(partial):
+                save_tensors(tensors | named_tensors, partial, self.backend)
+
+        def publish() -> None:
+            with reporting_failure(partial):
+                (partial / OUTLINE).write_bytes(pickle.dumps(outline))
+                state = {"progress": asdict(progress), "scaler": scaler, "files": checksums(partial)}
+                storage.write_json(
+                    partial / "state.json",
+                    {"format": storage.FORMAT, "checksum": checksum_of(state), **state},
+                )
+                storage.publish(partial, path)
+            self.prune(keep)
+
+        on_each(accelerator, write_tensors)
+        on_main(accelerator, publish)
+
+    def prune(self, keep: int) -> None:
+        """Keep the newest, and the best that any of them names: the run may fall back to any of them."""
+        steps = saved_steps(self.folder)
+        kept = set(steps[:keep])
+        for step in steps[:keep]:
+            with suppress(OSError, ValueError, KeyError):
+                kept.add(storage.read_versioned(self.path(step) / "state.json")["progress"]["best_step"])
+        for step in set(steps) - kept:
+            storage.discard(self.path(step))
+
+    def load_weights(self, step: int) -> None:
+        tensors, stored = self.model_tensors(), stored_tensors(self.path(step))
+        names = {*tensors, *(name for name in stored if name.startswith("weights/"))}
+        if unlike := sorted(
+            n for n in names if n not in tensors or tensors[n].shape != getattr(stored.get(n), "shape", None)
+        ):
+            raise UserError(
+                f"{self.path(step)} doesn't fit the model, for one at {unlike[0].removeprefix('weights/')}. "
+                "Restore the model and the task as they were, or start a new run."
+            )
+        load_tensors(tensors, self.path(step), self.backend)
+
+    def load(self, state: dict[str, Any]) -> Progress:
+        progress, accelerator = Progress(**state["progress"]), self.backend.accelerator
+        path = self.path(progress.step)
+        if not all(from_everyone(accelerator, path.is_dir())):
+            raise UserError(f"Not every machine can see {path}. Put --output_dir on a shared file system.")
+        self.load_weights(progress.step)
+        self.load_named(progress.step, self.parts())
+        if accelerator.scaler and state["scaler"]:
+            accelerator.scaler.load_state_dict(state["scaler"])
+        return progress
+
+    def load_named(self, step: int, parts: dict[str, Any]) -> None:
+        stored, weights = stored_tensors(self.path(step)), dict(self.module.named_parameters())
+        outline, (_, live) = read_outline(self.path(step), stored), take_apart(parts, self.module)
+        tensors: dict[str, Tensor] = {}
+
+        def allocate(path: str, leaf: Any) -> Any:
+            """State that doesn't exist yet, as in a new optimizer, is sharded and placed like its weight."""
+            if leaf is not ...:
+                return leaf
+            owner, like = weights.get(f"{path}/".split("/")[1]), live.get(path)
+            like = owner if like is None and not path.endswith("/step") else like
+            if like is not None and like.shape == stored[path].shape:
+                tensors[path] = like if path in live else torch.zeros_like(like, dtype=stored[path].dtype)
+            else:  # an optimizer moves its own state to the device
+                device = self.backend.accelerator.device if owner is None else "cpu"
+                tensors[path] = torch.zeros_like(stored[path], device=device)
+            return tensors[path]
+
+        states = {name: replace_leaves(outline[name], name, allocate) for name in parts if name in outline}
+        if tensors:
+            load_tensors(tensors, self.path(step), self.backend)
+        for name, part in parts.items():
+            if is_schedule(part) and states.get(name) is None:
+                states[name] = step
+            if name in states:
+                load_into(part, states[name], self.module)
+            else:
+                logger.warning(f"{self.path(step)} has no `{name}`, which therefore starts afresh.")
+
+
+def read_outline(path: Path, stored: Iterable[str]) -> dict[str, Any]:
+    if (path / OUTLINE).is_file():
+        return pickle.loads((path / OUTLINE).read_bytes())
+    optimizer: dict[str, Any] = {}  # version 0.1 stored one optimizer's tensors, and no outline
+    for found in filter(None, (re.fullmatch(r"optimizer/(.+)/(\w+)", key) for key in stored)):
+        optimizer.setdefault(found[1], {})[found[2]] = ...
+    return {"optimizer": optimizer}
+
+
+def newest_whole(folder: Path) -> dict[str, Any] | None:
+    """The state of the newest checkpoint that is whole. Damaged ones are moved aside, not deleted."""
+    for leftover in folder.glob(".partial-*"):
+        storage.remove(leftover)
+    for step in saved_steps(folder):
+        path = folder / f"step-{step}"
+        try:
+            return verified(path)
+        except ValueError as damage:
+            aside = next(p for n in count(1) if not (p := folder / f"damaged-{n}-{path.name}").exists())
+            logger.warning(
+                f"The checkpoint {path} is damaged ({damage}). Moved it to {aside.name}, and falling back."
+            )
+            path.rename(aside)
+    return None
+
+
+def verified(path: Path) -> dict[str, Any]:
+    """A checkpoint's state. Raises ValueError if the checkpoint is damaged."""
+    if not (path / "state.json").is_file():
+        raise ValueError("state.json is missing")
+    state = storage.read_versioned(path / "state.json")
+    content = {key: value for key, value in state.items() if key not in ("format", "checksum")}
+    if state.get("checksum") != checksum_of(content):
+        raise ValueError("state.json has changed")
+    found = checksums(path)
+    for name, checksum in state["files"].items():
+        if found.get(name) != checksum:
+            raise ValueError(f"{name} {'has changed' if name in found else 'is missing'}")
+    return state
+
+
+def checksums(folder: Path) -> dict[str, int]:
+    sums = {}
+    for path in sorted(folder.iterdir()):
+        if path.is_file():
+            sums[path.name] = 0
+            with path.open("rb") as file:
+                while block := file.read(1 << 20):
+                    sums[path.name] = zlib.crc32(block, sums[path.name])
+    return sums
+
+
+def checksum_of(state: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(state, sort_keys=True).encode())
+
+
+@contextmanager
+def reporting_failure(partial: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        shutil.rmtree(partial, ignore_errors=True)
+        raise Stopped(
+            f"Error: saving a checkpoint in {partial.parent} failed: {error}. The last checkpoint is intact: "
+            "mend the cause, such as a full disk, and run again with --resume."
+        ) from error

@@ -1,0 +1,68 @@
+"""What a finished job leaves behind: the model with its card, the predictions, the metrics and the report."""
+
+import json
+import platform
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from evenstep import __version__, storage
+from evenstep.reporting.card import model_card
+from evenstep.reporting.evaluation import Evaluation
+from evenstep.reporting.report import write_report
+from evenstep.run_folder.log import finite_or_null
+from evenstep.tasks.base import Task
+
+
+def versions() -> dict[str, str]:
+    libraries = {name: metadata.version(name) for name in ("torch", "accelerate", "transformers", "datasets")}
+    return {"evenstep": __version__, "python": platform.python_version(), **libraries}
+
+
+def save_model(
+    folder: Path, task: Task, model: nn.Module, metrics: dict[str, float], data: dict[str, Any]
+) -> None:
+    config, unsaid = task.config, task.config.flat(lambda flag: flag.with_model is None)
+    flags = config.flat(lambda flag: flag.with_model) | {
+        k: v for k, v in config.options.items() if k in unsaid
+    }
+    with storage.written_aside(folder) as partial:
+        partial.mkdir()
+        task.save(model, partial)
+        notes = {"format": storage.FORMAT, "flags": flags, "state": task.state_to_save()}
+        storage.write_json(partial / storage.MODEL_NOTES, notes)
+        storage.write_whole(partial / "README.md", model_card(task, metrics, data, versions()))
+
+
+def write_results(
+    folder: Path, task: Task, evaluation: Evaluation | None, log: list[dict[str, Any]]
+) -> list[str]:
+    """Returns the names of the files. Rows without labels give predictions only."""
+    written = []
+    if evaluation:
+        with (
+            storage.written_aside(folder / "predictions.jsonl") as partial,
+            partial.open("w", encoding="utf-8") as file,
+        ):
+            for line in evaluation.predictions:
+                file.write(json.dumps(finite_or_null(line)) + "\n")
+        written.append("predictions.jsonl")
+        if not evaluation.metrics:
+            return written
+    metrics, rows = (evaluation.metrics, evaluation.split.rows) if evaluation else ({}, [])
+    storage.write_json(folder / "metrics.json", finite_or_null(metrics))
+    with storage.written_aside(folder / "report.html") as partial:
+        write_report(
+            partial,
+            title=folder.absolute().name,
+            kind=task.report_kind if task.report_kind != "text" or task.generates else "other",
+            metrics=metrics,
+            scored=evaluation.predictions if evaluation else [],
+            describe=lambda index: task.describe(rows[index]),
+            log=log,
+            config=task.config.flat(lambda flag: log or flag.in_eval),
+            versions=versions(),
+        )
+    return ["metrics.json", *written, "report.html"]

@@ -1,0 +1,161 @@
+"""Files that are whole or absent, the version of our formats, and finding a stored run or model."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from evenstep.errors import UserError
+
+FORMAT = 1
+"""Of the run folder, its checkpoints and its model notes. Raise it only together with a migration."""
+
+MODEL_NOTES = "evenstep.json"
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        values = yaml.safe_load(path.read_text(encoding="utf-8-sig")) or {}
+    except OSError as error:
+        raise UserError(f"Can't read {path}: {error.strerror}. Check the path given to --config.") from error
+    except (yaml.YAMLError, UnicodeDecodeError) as error:
+        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+    if not isinstance(values, dict):
+        raise UserError(f"{path} must hold lines of the form `flag: value`.")
+    return values
+
+
+def read_versioned(path: Path) -> dict[str, Any]:
+    """A JSON file of ours. Raises ValueError if it is damaged."""
+    content = json.loads(path.read_text(encoding="utf-8"))
+    if not isinstance(content, dict) or not isinstance(content.get("format"), int):
+        raise ValueError(f"{path.name} has no format version")
+    if content["format"] > FORMAT:
+        raise UserError(
+            f"{path} has format {content['format']}, and this evenstep reads formats up to {FORMAT}. "
+            "Upgrade evenstep to open it."
+        )
+    return content
+
+
+def read_if_there(path: Path) -> dict[str, Any]:
+    try:
+        return read_versioned(path) if path.is_file() else {}
+    except ValueError as error:
+        raise UserError(f"{path} is damaged ({error}). Restore it from a copy.") from error
+
+
+def read_run_config(folder: Path) -> dict[str, Any]:
+    """The flags of the run in `folder`; empty if it holds none."""
+    if not (folder / "config.yaml").is_file() or not read_if_there(folder / "run.json"):
+        return {}
+    return read_yaml(folder / "config.yaml")
+
+
+def saved_steps(folder: Path) -> list[int]:
+    """Newest first."""
+    found = (re.fullmatch(r"step-(\d+)", path.name) for path in folder.glob("step-*"))
+    return sorted((int(name[1]) for name in found if name), reverse=True)
+
+
+def model_source(model: str) -> str:
+    """What to load for --model: a run folder stands for its model/."""
+    folder = Path(model)
+    if not (folder / "run.json").is_file():
+        return model
+    if not (folder / "model").is_dir():
+        raise UserError(
+            f"The run in {folder} has no model yet. Finish it: train.py --resume --output_dir {folder}"
+        )
+    return str(folder / "model")
+
+
+def read_model_notes(model: str | None) -> dict[str, Any]:
+    """What evenstep saved beside a model's weights; empty for any other model."""
+    return read_if_there(Path(model_source(model)) / MODEL_NOTES) if model else {}
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_whole(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
+
+
+def write_whole(path: Path, text: str) -> None:
+    with written_aside(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+@contextmanager
+def written_aside(path: Path) -> Iterator[Path]:
+    """Yield a path to write a file or a folder to. It takes `path`'s place only once it is whole."""
+    partial = partial_path(path)
+    remove(partial)
+    try:
+        yield partial
+        publish(partial, path)
+    finally:
+        remove(partial)
+
+
+def partial_path(path: Path) -> Path:
+    return path.with_name(f".partial-{path.name}")
+
+
+def publish(partial: Path, path: Path) -> None:
+    for written in (*partial.rglob("*"), partial):
+        sync(written)
+    if path.is_dir():
+        discard(path)
+    partial.replace(path)
+    sync(path.parent)
+
+
+def discard(folder: Path) -> None:
+    """Delete a folder so that half of it is never seen under its name."""
+    doomed = folder.with_name(f".partial-old-{folder.name}")
+    remove(doomed)
+    remove(folder.rename(doomed))
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    try:
+        handle = os.open(path, os.O_RDONLY)
+    except PermissionError:  # Windows can't open a folder
+        return
+    try:
+        os.fsync(handle)
+    except OSError:
+        if not path.is_dir():  # Drive and some network mounts can't sync a folder
+            raise
+    finally:
+        os.close(handle)
+
+
+def digest(*values: Any) -> str:
+    """Depends on the values alone, and not on the machine or on Python's version."""
+    return hashlib.sha256(json.dumps(values, sort_keys=True, default=_content).encode()).hexdigest()[:32]
+
+
+def _content(value: Any) -> Any:
+    if isinstance(value, Path):
+        return _content(value.read_bytes()) if value.is_file() else value.name
+    if isinstance(value, bytes):
+        return hashlib.sha256(value).hexdigest()
+    if hasattr(value, "tobytes"):  # arrays and images
+        return _content(value.tobytes())
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return sorted(value) if isinstance(value, set | frozenset) else getattr(value, "__dict__", repr(value))

@@ -1,0 +1,164 @@
+"""A head with one target per row: one class, several classes, or numbers. For texts and images alike."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from evenstep.config import Config
+from evenstep.errors import UserError, listing
+from evenstep.readers import Column, NamedValues, Row, as_label, locate_row
+from evenstep.tasks.base import Prediction
+from evenstep.tasks.shared.labels import LabelMap, choose_labels
+
+logger = logging.getLogger(__name__)
+
+SINGLE, MULTI, REGRESSION = "single_label_classification", "multi_label_classification", "regression"
+METRICS = {
+    SINGLE: ("accuracy", "f1"),
+    MULTI: ("accuracy", "f1", "f1_micro"),
+    REGRESSION: ("pearson", "spearman", "mse", "mae"),
+}
+LABEL_NAMES = (
+    *("label", "labels", "class", "category", "target", "sentiment", "intent", "score", "rating"),
+    *("gold_label", "is_duplicate", "quality"),
+)
+LABEL = Column("label", LABEL_NAMES, "label", "label_column", is_label=True)
+
+
+def fit_classes(rows: Sequence[Row], config: Config, model_config: Any) -> dict[str, Any]:
+    seen: set[Any] = set()
+    widths: set[int | None] = set()
+    for row in rows:
+        label = label_of(row, config)
+        seen.update(listed(label))
+        widths.add(len(label) if isinstance(label, list) else None)
+    first = label_of(rows[0], config)
+    columns = list(first.names) if isinstance(first, NamedValues) else None
+    is_flags = widths != {None} and len(widths) == 1 and seen <= {0, 1} and len(first) > 1
+
+    problem = config.problem_type or guess_problem(seen, widths, bool(columns) and not is_flags, model_config)
+    if problem == REGRESSION and any(isinstance(label, str) for label in seen):
+        row = next(row for row in rows if any(isinstance(v, str) for v in listed(label_of(row, config))))
+        raise UserError(
+            f"{locate_row(row)}: the label {row['label']!r} is not a number, and this is a regression. "
+            f"Correct it, or set --problem_type {SINGLE} if each label is a class."
+        )
+    if problem == REGRESSION or (problem == MULTI and is_flags):
+        width = len(first) if isinstance(first, list) else 1
+        names = config.labels or columns or ([str(i) for i in range(width)] if width > 1 else ["score"])
+    else:
+        names = choose_labels(seen, config.labels, trained_labels(model_config, problem))
+    if problem == SINGLE and len(names) < 2:
+        raise UserError(
+            f"Every training row has the label {names[0]!r}, and a classifier needs two. Check "
+            "--label_column, or list all classes with --labels."
+        )
+    if problem == SINGLE and len(names) > max(20, len(rows) // 2):
+        logger.warning(f"{len(names):,} classes in {len(rows):,} rows: check --label_column, --problem_type.")
+    logger.info(f"Labels: {listing(names, 6)} ({problem.replace('_', ' ')}).")
+    return {"labels": names, "problem_type": problem, "lists_are_flags": is_flags}
+
+
+def guess_problem(seen: set[Any], widths: set[int | None], columns_of_values: bool, model_config: Any) -> str:
+    if any(isinstance(label, float) for label in seen):
+        return REGRESSION
+    all_numbers = not any(isinstance(label, str) for label in seen)
+    if all_numbers and (columns_of_values or trained_labels(model_config, REGRESSION)):
+        return REGRESSION
+    return SINGLE if widths == {None} else MULTI
+
+
+class Classes:
+    """The labels of a head, from what `fit_classes` found or else from the model's config."""
+
+    def __init__(self, state: dict[str, Any], config: Config, model_config: Any) -> None:
+        self.config = config
+        self.problem = state.get("problem_type") or config.problem_type or problem_of(model_config)
+        self.labels = LabelMap(state.get("labels") or label_names(model_config))
+        # With two classes, [0, 1] may be a flag for each or both their numbers. Training decides which.
+        self.lists_are_flags = state.get("lists_are_flags", getattr(model_config, "lists_are_flags", True))
+        self.metrics = METRICS[self.problem]
+        self.report_kind = "other" if self.problem == REGRESSION else "classes"
+
+    def head_settings(self) -> dict[str, Any]:
+        flags = {"lists_are_flags": self.lists_are_flags} if self.problem == MULTI else {}
+        return label_settings(self.labels) | {"problem_type": self.problem} | flags
+
+    def encode(self, row: Row) -> int | list[float]:
+        """A class number, or a number for each output. Zeros for a row without a label."""
+        width = len(self.labels.names)
+        if "label" not in row:
+            return 0 if self.problem == SINGLE else [0.0] * width
+        label = label_of(row, self.config)
+        if self.problem == SINGLE:
+            return self.labels.number(label, row)
+        values = listed(label)
+        fills_outputs = len(values) == width and not any(isinstance(value, str) for value in values)
+        if self.problem == REGRESSION and not fills_outputs:
+            raise UserError(
+                f"{locate_row(row)}: the label {label!r} isn't the {width} number(s) that this regression "
+                "takes. Correct it, or check --label_column and --problem_type."
+            )
+        may_be_flags = width > 2 or self.lists_are_flags
+        if self.problem == REGRESSION or (fills_outputs and may_be_flags and set(values) <= {0, 1}):
+            return [float(value) for value in values]
+        present = {self.labels.number(value, row) for value in values}
+        return [float(number in present) for number in range(width)]
+
+    def predict(self, logits: Tensor) -> Tensor:
+        if self.problem == SINGLE:
+            return torch.argmax(logits, dim=1)
+        return logits > 0 if self.problem == MULTI else logits.float()
+
+    def decode(self, row: Row, predicted: Any) -> Prediction:
+        line = {"prediction": self.readable(predicted)}
+        return line | ({"label": self.readable(self.encode(row))} if "label" in row else {})
+
+    def readable(self, encoded: Any) -> Any:
+        if self.problem == SINGLE:
+            return self.labels.value(encoded)
+        if self.problem == MULTI:
+            return [self.labels.value(number) for number, present in enumerate(encoded) if present]
+        return encoded[0] if len(encoded) == 1 else encoded
+
+    def of_row(self, row: Row) -> list[Any]:
+        return [] if self.problem == REGRESSION else listed(self.readable(self.encode(row)))
+
+    def metric_value(self, value: Any) -> Any:
+        if self.problem == MULTI:
+            present = {self.labels.find(label) for label in value}
+            return [int(number in present) for number in range(len(self.labels.names))]
+        return self.labels.find(value) if self.problem == SINGLE else value
+
+
+def label_of(row: Row, config: Config) -> Any:
+    label, separator = row["label"], config.label_separator
+    if separator and not isinstance(label, list):
+        return [as_label(part.strip()) for part in str(label).split(separator) if part.strip()]
+    return label
+
+
+def listed(label: Any) -> list[Any]:
+    return label if isinstance(label, list) else [label]
+
+
+def label_names(config: Any) -> list[str]:
+    return [str(name) for _, name in sorted(config.id2label.items())]
+
+
+def label_settings(labels: LabelMap) -> dict[str, Any]:
+    numbered = dict(enumerate(labels.names))
+    return {"id2label": numbered, "label2id": {name: number for number, name in numbered.items()}}
+
+
+def problem_of(config: Any) -> str:
+    return getattr(config, "problem_type", None) or (REGRESSION if config.num_labels == 1 else SINGLE)
+
+
+def trained_labels(config: Any, problem: str) -> list[str] | None:
+    """The classes of a model that already has a head for this kind of problem."""
+    has_head = any(name.endswith("Classification") for name in config.architectures or ())
+    return label_names(config) if has_head and problem_of(config) == problem else None

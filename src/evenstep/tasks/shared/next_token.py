@@ -1,0 +1,96 @@
+"""Next-token prediction: its labels, and the chunked head that stands in for the plain loss.
+
+An example has `input_ids`, and `is_target` unless every token but the first is a target.
+"""
+
+import dis
+import logging
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from evenstep.fast.lm_head import head_is_plain, token_losses
+from evenstep.tasks.base import Batch, Data, pad
+from evenstep.tasks.shared.pretrained import without_adapters
+from evenstep.tasks.shared.text import IGNORED
+
+logger = logging.getLogger(__name__)
+
+
+def next_token_labels(batch: Batch, examples: list[Data], length: int | None) -> Tensor:
+    """Position i predicts token i + 1. Masked by position, since the pad token may be the end token."""
+    is_target = pad([targets_of(example) for example in examples], 0, length).bool()
+    labels = batch["inputs"]["input_ids"].masked_fill(~is_target, IGNORED)
+    return functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
+
+
+def targets_of(example: Data) -> list[bool]:
+    return example.get("is_target") or [False] + [True] * (len(example["input_ids"]) - 1)
+
+
+def perplexity(loss: float) -> float:
+    return math.exp(min(loss, 700))
+
+
+class Unedited:
+    """The methods that the chunked head can stand in for. They are only compared, never called."""
+
+    def forward(self: Any, model: nn.Module, batch: Batch) -> Tensor:
+        return self.logits(model, batch)
+
+    def loss(self: Any, logits: Tensor, batch: Batch) -> Tensor:
+        logits, labels = logits.float().flatten(0, 1), batch["labels"]
+        losses = functional.cross_entropy(logits, labels.flatten(), reduction="none")
+        return losses.view_as(labels).sum(dim=1)
+
+    def predict(self: Any, model: nn.Module, logits: Tensor, batch: Batch) -> Tensor:
+        return torch.stack([self.loss(logits, batch), (batch["labels"] != IGNORED).sum(dim=1).float()], dim=1)
+
+
+def use_chunked_head(task: Any, model: nn.Module) -> None:
+    """Unless the task was edited. Its code is compared, since a probe would miss a rare token's weight."""
+    edited = [name for name in ("forward", "loss", "predict") if is_edited(type(task), name)]
+    if edited:
+        logger.info(f"The task has a `{edited[0]}` of its own, so it gets whole logits and no chunked head.")
+    elif head_is_plain(without_adapters(model), lambda inputs: task.logits(model, {"inputs": inputs})):
+        head = ChunkedHead(task)
+        task.collate, task.forward, task.loss = head.collate, head.forward, head.loss
+
+
+def is_edited(task: type, name: str) -> bool:
+    def code(method: Callable) -> list[tuple[str, str]]:
+        return [(step.opname, repr(step.argval)) for step in dis.get_instructions(method)]
+
+    method = getattr(task, name)
+    ignores_logits = name == "predict" and method.__code__.co_varnames[2:3] == ("logits",)
+    ignores_logits = ignores_logits and "'logits'" not in str(code(method))
+    return not ignores_logits and code(method) != code(getattr(Unedited, name))
+
+
+class LossesWithoutLogits(NamedTuple):
+    losses: Tensor
+
+
+class ChunkedHead:
+    def __init__(self, task: Any) -> None:
+        self.task = task
+
+    def collate(self, examples: list[Data], length: int | None) -> Batch:
+        batch = type(self.task).collate(self.task, examples, length)
+        return batch | {"predicting": torch.nonzero(batch["labels"].flatten() != IGNORED)[:, 0]}
+
+    def forward(self, model: nn.Module, batch: Batch) -> LossesWithoutLogits:
+        labels, where, inner = batch["labels"], batch["predicting"], without_adapters(model)
+        hidden = self.task.run(inner.base_model, batch, use_cache=False).last_hidden_state.flatten(0, 1)
+        losses = token_losses(
+            hidden.index_select(0, where), inner.get_output_embeddings(), labels.flatten()[where]
+        )
+        losses = losses.new_zeros(labels.numel()).index_copy(0, where, losses)
+        return LossesWithoutLogits(losses.view_as(labels).sum(dim=1))
+
+    def loss(self, output: LossesWithoutLogits, batch: Batch) -> Tensor:
+        return output.losses

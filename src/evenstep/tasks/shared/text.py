@@ -1,0 +1,168 @@
+"""What the text tasks share: the tokenizer, the length limit and packed batches."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from evenstep.errors import UserError
+from evenstep.fast.gelu import use_any_shape_gelu
+from evenstep.fast.packing import Packing, probe_packing
+from evenstep.readers import Column
+from evenstep.storage import digest
+from evenstep.tasks.base import Batch, Conditions, Data, pad
+from evenstep.tasks.shared.pretrained import Pretrained, explaining_failure, without_adapters
+
+IGNORED = -100
+"""The label of a position that isn't a target."""
+
+POSITIONS_AFTER_PADDING = ("roberta", "xlm-roberta", "camembert", "mpnet", "longformer", "data2vec-text")
+TEXT_NAMES = ("text", "sentence", "review", "content", "comment", "comment_text", "tweet", "body", "document")
+
+
+def text_column(*names: str) -> Column:
+    return Column("text", names, flag="text_column")
+
+
+def target_column(*names: str) -> Column:
+    return Column("label", names, flag="label_column", is_label=True)
+
+
+class TextTask(Pretrained):
+    causal = False
+    """Whether the model predicts each next token."""
+
+    may_pack = True
+    packing: Packing | None = None
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        has_own = (Path(self.source) / "tokenizer_config.json").exists()
+        with explaining_failure(self.source):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                self.source if has_own else self.base_source, **self.tokenizer_settings()
+            )
+        if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one without a word
+            raise UserError(
+                f"{self.source} has no tokenizer files. Save the tokenizer there, or change --model."
+            )
+        if tokenizer.pad_token is None:
+            tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
+        # Some have no limit, and saved like that, `pipeline` would crash on a long text.
+        tokenizer.model_max_length = min(
+            tokenizer.model_max_length, self.positions or tokenizer.model_max_length
+        )
+        return tokenizer
+
+    def tokenizer_settings(self) -> dict[str, Any]:
+        return {}
+
+    @cached_property
+    def positions(self) -> int | None:
+        """The most tokens that the model can take, if it has such a limit."""
+        config = self.model_config.get_text_config()
+        positions = getattr(config, "max_position_embeddings", None)
+        if positions and config.model_type in POSITIONS_AFTER_PADDING:
+            return positions - config.pad_token_id - 1
+        return positions if positions and positions > 0 else None
+
+    @cached_property
+    def max_length(self) -> int:  # type: ignore[override]
+        flag, asked = self.length_flag()
+        if asked and self.positions and asked > self.positions:
+            raise UserError(
+                f"{flag} {asked} is more than the {self.positions} tokens that the model can take."
+            )
+        if asked and asked <= self.tokenizer.num_special_tokens_to_add():
+            raise UserError(f"{flag} {asked} leaves no room beside the tokenizer's special tokens: raise it.")
+        return asked or min(self.tokenizer.model_max_length, 1024)
+
+    def length_flag(self) -> tuple[str, int | None]:
+        return "--max_length", self.config.max_length
+
+    def cache_key(self) -> str:
+        tokenizer = self.tokenizer
+        rules = tokenizer.backend_tokenizer if tokenizer.is_fast else None
+        if rules is not None:  # a call leaves these set
+            rules.no_truncation()
+            rules.no_padding()
+        return digest(
+            rules.to_str() if rules else tokenizer.get_vocab(),
+            [
+                tokenizer.chat_template,
+                tokenizer.eos_token,
+                tokenizer.truncation_side,
+                transformers.__version__,
+            ],
+            [self.max_length, self.positions, self.head_settings()],
+        )
+
+    def end_token(self) -> int:
+        if self.tokenizer.eos_token_id is None:
+            raise UserError(
+                f"The tokenizer of {self.source} has no end token. Choose a language model as --model."
+            )
+        return self.tokenizer.eos_token_id
+
+    def build_model(self) -> nn.Module:
+        # transformers would build a "causal" BERT all the same, whose tokens can see their own targets.
+        is_masked = type(self.model_config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        if self.causal and is_masked and not getattr(self.model_config, "is_decoder", False):
+            raise UserError(
+                f"{self.source} is not a causal language model. Choose another --model or --task."
+            )
+        return super().build_model()
+
+    def speed_up(self, model: nn.Module, conditions: Conditions) -> None:
+        if conditions.on_cpu:
+            use_any_shape_gelu(model)
+        if self.may_pack:
+            inner = without_adapters(model)
+            self.packing = probe_packing(inner, self.max_length, causal=self.causal, on_cpu=conditions.on_cpu)
+            self.packs = self.packing is not None
+
+    def collate_tokens(self, examples: list[Data], length: int | None) -> Batch:
+        """The model's `inputs`, padded on the right, and the indices to pack them, if that saves anything."""
+        lengths = [len(example["input_ids"]) for example in examples]
+        inputs = {
+            "input_ids": pad([e["input_ids"] for e in examples], self.tokenizer.pad_token_id or 0, length),
+            "attention_mask": pad([[1] * count for count in lengths], 0, length),
+        }
+        if "token_type_ids" in examples[0]:
+            inputs["token_type_ids"] = pad([example["token_type_ids"] for example in examples], 0, length)
+        if self.packing and min(lengths) < max(lengths):
+            return {"inputs": inputs, "packed": self.packing.indices(lengths, inputs["input_ids"].shape[1])}
+        return {"inputs": inputs}
+
+    def run(self, model: nn.Module, batch: Batch, **kwargs: Any) -> Any:
+        if self.packing and "packed" in batch:
+            return self.packing.run(model, batch["inputs"], batch["packed"], **kwargs)
+        return model(**batch["inputs"], **kwargs)
+
+    def logits(self, model: nn.Module, batch: Batch) -> Tensor:
+        no_cache = {"use_cache": False} if getattr(self.model_config, "use_cache", False) else {}
+        return self.run(model, batch, **no_cache).logits
+
+    def packed_size(self, batch: Batch) -> int | None:
+        return batch["packed"]["take"].numel() if "packed" in batch else None
+
+    def first_tokens(self, batch: Batch) -> Tensor:
+        """Where each example begins, counted through the rows that the layers see."""
+        if "packed" in batch:
+            return batch["packed"]["put"][:, 0]
+        ids = batch["inputs"]["input_ids"]
+        return torch.arange(0, ids.numel(), ids.shape[1], device=ids.device)
+
+    def mark_targets(self, ids: list[int], is_target: list[bool]) -> str:
+        edges = [i for i in range(len(ids)) if i == 0 or is_target[i] != is_target[i - 1]]
+        parts = [
+            (self.tokenizer.decode(ids[a:b]), is_target[a]) for a, b in zip(edges, [*edges[1:], len(ids)])
+        ]
+        return "".join(f"[[{text}]]" if target else text for text, target in parts)
+
+    def save(self, model: Any, folder: Path) -> None:
+        super().save(model, folder)
+        self.tokenizer.save_pretrained(folder)
