@@ -17,14 +17,15 @@ from unittest import mock
 from accelerate import Accelerator
 
 from benchmarks.speed import WARM_UP, WORKLOADS
+from eval import score
 from evenstep.config import Config
-from evenstep.distributed.choosing import backend_for
-from evenstep.distributed.launching import started
-from evenstep.evaluation import score_share
-from evenstep.job import Job, load_training_data, make_task
-from evenstep.loading import Loader
-from evenstep.optimizing import make_optimizer
-from evenstep.training import Learner
+from evenstep.data.micro_batches import Loader
+from evenstep.data.splits import load_splits
+from evenstep.distributed.backend import Backend
+from evenstep.distributed.launching import Launch
+from evenstep.module import build_module
+from evenstep.tasks import make_task
+from train import make_optimizer, make_scheduler, train_step
 
 
 def nothing(*args: Any, **kwargs: Any) -> None:
@@ -33,33 +34,35 @@ def nothing(*args: Any, **kwargs: Any) -> None:
 
 # The fast path, a workload, and the name and value that switch it off.
 TRIALS: list[tuple[str, str, str, Any]] = [
-    ("Packing", "sst2", "tasks.text.probe_packing", nothing),
+    ("Packing", "sst2", "tasks.shared.text.probe_packing", nothing),
     ("First tokens only", "sst2", "tasks.text_classification.probe_spared_linears", nothing),
     ("Attention by example", "wikitext", "fast.packing.LONG_ENOUGH_TO_SPLIT", math.inf),
-    ("The chunked LM head", "wikitext", "tasks.next_token.head_is_plain", nothing),
+    ("The chunked LM head", "wikitext", "tasks.shared.next_token.head_is_plain", nothing),
     ("Blocks of the vocabulary", "wikitext-eval", "fast.lm_head.LOGITS_IN_A_BLOCK", math.inf),
 ]
 
 
-def step_seconds(config: Config, accelerator: Accelerator, role: str) -> Iterator[float]:
-    task = make_task(config)
-    split, _ = load_training_data(task, accelerator)
-    job = Job.build(task, accelerator, backend_for(accelerator, config))
-    model, optimizer = accelerator.prepare(job.module, make_optimizer(job.module, config, fused=True))
-    loader = Loader(task, job.planner(split, role, accelerator.device.type), accelerator)
-    learner = Learner(job, model, optimizer, lambda done: config.learning_rate, loader)
-    for done, (batch, share) in enumerate(loader.shares(split.batches(config, 0, None))):
-        began = time.perf_counter()
-        if role == "train":
-            learner.step(batch, share, done)
-        else:
-            score_share(job, model.eval(), loader, batch, share)
-        yield time.perf_counter() - began
+def step_seconds(config: Config, backend: Backend, role: str) -> Iterator[float]:
+    task, accelerator = make_task(config), backend.accelerator
+    split, _ = load_splits(task, accelerator)
+    module = build_module(task, backend)
+    model, optimizer = accelerator.prepare(module, make_optimizer(module, config, fused=True))
+    scheduler = make_scheduler(optimizer, config, config.max_steps)
+    loader = Loader(task, module, split, backend, training=role == "train")
+    with loader.shares(split.batches(config, 0, None)) as shares:
+        for done, share in enumerate(shares):
+            began = time.perf_counter()
+            if role == "train":
+                train_step(model, optimizer, scheduler, share, done, accelerator, backend)
+            else:
+                score(model.eval(), share, backend)
+            yield time.perf_counter() - began
 
 
 def gains(config: Config, role: str, name: str, value: Any) -> Iterator[float]:
-    with started(config) as accelerator:
-        fast, plain = step_seconds(config, accelerator, role), step_seconds(config, accelerator, role)
+    with Launch(config) as launch:
+        backend = launch.backend_for(Accelerator(cpu=launch.on_cpu))
+        fast, plain = step_seconds(config, backend, role), step_seconds(config, backend, role)
         for seconds in fast:
             with mock.patch(f"evenstep.{name}", value):
                 gain = next(plain) / seconds

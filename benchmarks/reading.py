@@ -15,7 +15,7 @@ import datasets
 import psutil
 
 from evenstep.config import Config
-from evenstep.data.splits import make_source, read, training_splits
+from evenstep.data.splits import load_splits
 from evenstep.tasks import make_task
 from tests.support.launch import ROOT, Group
 
@@ -28,7 +28,9 @@ def own_memory() -> int:
 
 def measure(path: Path) -> None:
     datasets.config.HF_DATASETS_CACHE = path.parent
-    task = make_task(Config(train_data=str(path), model="google/bert_uncased_L-2_H-128_A-2"))
+    task = make_task(
+        Config("text-classification", train_data=str(path), model="google/bert_uncased_L-2_H-128_A-2")
+    )
     assert task.max_length  # loads the tokenizer, which isn't part of the measurement
     peak = before = own_memory()
 
@@ -42,11 +44,9 @@ def measure(path: Path) -> None:
     seconds = []
     for _ in ("first", "cached"):
         began = time.perf_counter()
-        rows = read(task, make_source(task, "train"))
-        task.state = task.fit(rows.rows)
-        training_splits(task, rows)
+        rows = sum(len(split.rows) for split in load_splits(task) if split)
         seconds.append(time.perf_counter() - began)
-    print(f"| {len(rows.rows):,} | {seconds[0]:.1f} | {seconds[1]:.1f} | {(peak - before) / 1e6:.0f} |")
+    print(f"| {rows:,} | {seconds[0]:.1f} | {seconds[1]:.1f} | {(peak - before) / 1e6:.0f} |")
 
 
 def main(rows: list[int]) -> None:

@@ -20,7 +20,14 @@ def soak(kills: int, seed: int) -> Counter[str]:
     rng, counts = random.Random(seed), Counter[str]()
     with tempfile.TemporaryDirectory() as temporary:
         root = Path(temporary)
-        flags = [*Tiny(root).job("causal-lm", 37), "--max_steps", STEPS, "--learning_rate", 0.01, "--resume"]
+        flags = [
+            *Tiny(root).job("language-model", 37),
+            "--max_steps",
+            STEPS,
+            "--learning_rate",
+            0.01,
+            "--resume",
+        ]
         flags += ["--save_steps", 2, "--save_total_limit", 1, "--logging_steps", 1]
         unbroken = {count: train(root / f"whole-{count}", *flags, processes=count).ok() for count in (1, 2)}
         while counts["kills"] < kills:

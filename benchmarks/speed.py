@@ -24,14 +24,13 @@ from typing import Any
 import torch
 
 from evenstep.config import Config
-from evenstep.data.global_batches import shuffled
 from evenstep.data.examples import Examples
-from evenstep.data.splits import encode, make_source, read
+from evenstep.data.global_batches import shuffled
+from evenstep.data.splits import encode, load_rows, make_source
 from evenstep.fast.probing import stack_of
 from evenstep.tasks import make_task
 from evenstep.tasks.base import Conditions, Task
 from evenstep.tasks.shared.next_token import targets_of
-from evenstep.tasks.text_classification import TextClassification
 
 WARM_UP = 2  # steps; the optimizer's state is made in the first, and memory peaks only after it
 HERE = Path(__file__).parent
@@ -52,12 +51,18 @@ GPT2 = {"task": "causal-lm", "model": "distilbert/distilgpt2", "max_length": 256
 SMOL = {"task": "chat", "model": "HuggingFaceTB/SmolLM2-135M-Instruct", "max_length": 512, "lora": True}
 WORKLOADS = {
     "sst2": Workload(
-        "sst2/train_67349.tsv", {"model": "distilbert/distilbert-base-uncased", "batch_size": 32}, 8
+        "sst2/train_67349.tsv",
+        {"task": "text-classification", "model": "distilbert/distilbert-base-uncased", "batch_size": 32},
+        8,
     ),
     "wikitext": Workload("wikitext2/test.txt", GPT2, 3),
     "lora": Workload("self_instruct/seed_tasks.jsonl", SMOL, 2),
     "sst2-eval": Workload(
-        "sst2/dev.tsv", {"model": "distilbert/distilbert-base-uncased-finetuned-sst-2-english"}
+        "sst2/dev.tsv",
+        {
+            "task": "text-classification",
+            "model": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+        },
     ),
     "wikitext-eval": Workload("wikitext2/test.txt", GPT2, rows=400),
 }
@@ -67,7 +72,7 @@ def write_inputs(workload: Workload, data: Path, folder: Path, scale: int) -> di
     """rows.jsonl for evenstep, and the very same examples, already encoded, for Trainer."""
     config = Config(train_data=str(data / workload.file), **workload.flags)
     task = make_task(config)
-    rows = read(task, make_source(task, "train"))
+    rows = load_rows(task, make_source(task, "train"))
     if workload.steps:
         task.state = task.fit(rows.rows)
         # Rows that are one example each, so that both sides take the same number of steps.
@@ -109,7 +114,7 @@ def multiplications(task: Task, examples: Examples) -> int:
     in_layers = sum(
         w.numel() for name, w in model.named_parameters() if w.ndim == 2 and re.search(r"\.\d+\.", name)
     )
-    if isinstance(task, TextClassification):
+    if hasattr(task, "spared_linears"):
         at_targets = sum(stack_of(model).get_parameter(f"{n}.weight").numel() for n in task.spared_linears)
         in_layers -= at_targets
     else:

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.jobs import JOBS, write_rows
+from tests.support.jobs import JOBS, needs, write_rows
 from tests.support.launch import ROOT, train
 
 
@@ -64,7 +64,20 @@ def test_the_data_is_summed_up(tiny, tmp_path):
         "--eval_data",
         write_rows(tmp_path / "b.jsonl", rows[:2]),
     ]
-    output = check(tmp_path, "--model", tiny.model("bert"), *data, "--max_length", 7).ok().output
+    output = (
+        check(
+            tmp_path,
+            "--task",
+            needs("text-classification"),
+            "--model",
+            tiny.model("bert"),
+            *data,
+            "--max_length",
+            7,
+        )
+        .ok()
+        .output
+    )
     for fact in (
         "Training: 7 rows",
         "b 5, a 2",

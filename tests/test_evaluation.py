@@ -6,23 +6,32 @@ import torch
 import transformers
 from sklearn.metrics import accuracy_score, f1_score, matthews_corrcoef
 
+from evenstep.flags import read_config
 from tests.support import faults
-from tests.support.jobs import LABELS, assert_same_predictions, write_rows
+from tests.support.broken import Sound
+from tests.support.jobs import LABELS, MODELS, assert_same_predictions, needs, own_task, write_rows
 from tests.support.launch import evaluate, read_lines, train
 
 
 @pytest.fixture(scope="module")
 def run(tiny, tmp_path_factory):
-    return train(
-        tmp_path_factory.mktemp("run"), *tiny.job("text-classification"), "--learning_rate", 0.01
-    ).ok()
+    return train(tmp_path_factory.mktemp("run"), *tiny.job("classifier"), "--learning_rate", 0.01).ok()
 
 
 @pytest.mark.parametrize("processes", [1, 2, 3])
 @pytest.mark.parametrize("count", [1, 7, 16, 17])
 def test_each_row_is_scored_once_in_input_order(tiny, tmp_path, count, processes):
     data, folder = tiny.data("causal-lm", count, 2), tiny.model("gpt2")
-    flags = ["--model", folder, "--eval_data", data, "--max_micro_batch_size", 4]
+    flags = [
+        "--task",
+        own_task("LanguageModel"),
+        "--model",
+        folder,
+        "--eval_data",
+        data,
+        "--max_micro_batch_size",
+        4,
+    ]
     result = evaluate(tmp_path, *flags, processes=processes).ok()
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
@@ -65,6 +74,7 @@ def test_a_file_without_labels_gives_predictions_only(tiny, run, tmp_path):
 def test_the_held_out_rows_are_named_seeded_and_not_trained_on(tiny, tmp_path):
     data = tiny.data("text-classification", 40)
     flags = [
+        *("--task", own_task("Classifier")),
         "--model",
         tiny.model("bert"),
         "--train_data",
@@ -87,7 +97,18 @@ def test_the_held_out_rows_are_named_seeded_and_not_trained_on(tiny, tmp_path):
 
 def test_column_flags_of_the_run_do_not_bind_another_file(tiny, tmp_path):
     rows = [{"a": "sun", "b": "rain hill", "kind": LABELS[i % 3]} for i in range(9)]
-    flags = ["--model", tiny.model("bert"), "--text_column", "b", "--label_column", "kind", "--max_steps", 1]
+    flags = [
+        "--task",
+        own_task("Classifier"),
+        "--model",
+        tiny.model("bert"),
+        "--text_column",
+        "b",
+        "--label_column",
+        "kind",
+        "--max_steps",
+        1,
+    ]
     run = train(tmp_path / "run", *flags, "--train_data", write_rows(tmp_path / "rows.jsonl", rows)).ok()
     other = ["--model", run.folder, "--eval_data", tiny.data("text-classification", 7, 1)]
     assert evaluate(tmp_path / "a", *other).ok().metrics["examples"] == 7
@@ -109,3 +130,25 @@ def test_a_model_folder_alone_knows_its_task(tiny, run, tmp_path):
         "green": 1,
         "red": 2,
     }
+
+
+@pytest.mark.parametrize("task", ["causal-lm", "seq2seq", "text-classification"])
+def test_the_task_of_another_partys_model_is_told_from_its_architecture(tiny, task):
+    assert read_config("eval", ["--model", str(tiny.model(MODELS[needs(task)]))]).task == task
+
+
+def test_a_named_loss_that_only_some_batches_have_is_gathered(tmp_path):
+    (tmp_path / "task.py").write_text(
+        "from tests.support.broken import Sound\n"
+        "class Sometimes(Sound):\n"
+        "    def predict(self, model, output, batch): return output.sum(1) * 0\n"
+        "    def loss(self, output, batch):\n"
+        "        is_long = ((batch['inputs'] != 0).sum(1) > 17).float()\n"
+        "        return {'main': super().loss(output, batch)} | ({'long': is_long} if is_long.any() else {})\n"
+    )
+    flags = ["--task", f"{tmp_path}/task.py:Sometimes", "--eval_data", "all", "--max_steps", 1]
+    run = train(tmp_path / "run", *flags).ok()
+    lengths = [len(row["ids"]) for row in Sound.read(None, None)]
+    assert run.metrics["loss_long"] == pytest.approx(sum(n > 17 for n in lengths) / sum(lengths))
+    several = evaluate(tmp_path / "out", "--model", run.folder, "--max_micro_batch_size", 2, processes=3)
+    assert_same_predictions(several.ok(), run)

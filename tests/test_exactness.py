@@ -9,8 +9,8 @@ import torch
 
 from evenstep.data.splits import load_splits
 from evenstep.flags import read_config
-from evenstep.tasks import make_task
 from evenstep.module import build_on_cpu, train_mode
+from evenstep.tasks import make_task
 from tests.support.jobs import EXACT, assert_same_predictions, assert_same_run
 from tests.support.launch import evaluate, train
 

@@ -14,7 +14,7 @@ from tests.support.launch import start, train, wait_until
 
 @pytest.fixture(scope="module")
 def flags(tiny):
-    return [*tiny.job("causal-lm", 31), *EXACT, "--batch_size", 12, "--max_steps", 6]
+    return [*tiny.job("language-model", 31), *EXACT, "--batch_size", 12, "--max_steps", 6]
 
 
 @pytest.fixture(scope="module")
@@ -58,8 +58,7 @@ def test_out_of_memory_past_mending_names_the_flag(flags, tmp_path, hooks):
 
 
 def test_a_gradient_that_is_not_finite_is_skipped_by_all(tiny, tmp_path):
-    resnet = [*tiny.job("image-classification"), "--model", tiny.model("resnet"), "--image_size", 64]
-    flags = [*resnet, "--lr_scheduler_type", "constant", "--logging_steps", 1]
+    flags = [*tiny.job("pictures"), "--lr_scheduler_type", "constant", "--logging_steps", 1]
     run = train(
         tmp_path / "a", *flags, "--max_steps", 3, processes=2, hooks=[faults.nan_in_steps({3}, process=1)]
     )
@@ -133,6 +132,6 @@ def test_a_mistake_is_reported_once_by_several_processes(tiny, tmp_path):
     held = write_rows(
         tmp_path / "held.jsonl", [{"text": "sun", "label": "red"}, {"text": "rain", "label": "mauve"}]
     )
-    run = train(tmp_path / "run", *tiny.job("text-classification"), "--eval_data", held, processes=3)
+    run = train(tmp_path / "run", *tiny.job("classifier"), "--eval_data", held, processes=3)
     run.refused("mauve", "line 2", "`blue`, `green` and `red`")
     assert not run.folder.exists()

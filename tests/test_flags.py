@@ -2,9 +2,13 @@ import subprocess
 import sys
 
 import pytest
+import yaml
 
+from evenstep.config import SHARED_FLAGS
 from evenstep.errors import UserError
 from evenstep.flags import read_config
+from evenstep.tasks import DEFAULT_TASK
+from tests.support.jobs import needs, own_task
 from tests.support.launch import ROOT, evaluate, train
 
 
@@ -19,8 +23,8 @@ def test_flags_win_over_the_file_wherever_they_stand(tmp_path):
 
 @pytest.mark.parametrize("text", ["null", "007", "no", "translate to German: ", "[a]", "1e3", "{x}"])
 def test_text_arrives_as_typed(text):
-    config = read_config("train", ["--text_column", text, f"--prefix={text}"])
-    assert config.text_column == config.prefix == text
+    config = read_config("train", ["--text_column", text, f"--sheet={text}"])
+    assert config.text_column == config.sheet == text
 
 
 @pytest.mark.parametrize("words", [["f1", "mae"], ["f1,mae"], ["[f1, mae]"]])
@@ -40,8 +44,7 @@ def test_lists_take_spaces_or_commas(words):
         ("--learning_rate nan", "learning_rate"),
         ("--dropout 1.5", "below 1"),
         ("--optim lion", "adamw"),
-        ("--augment blur", "flip and crop"),
-        ("--task summaries", "seq2seq"),
+        ("--task summaries", f"{DEFAULT_TASK}.* or file.py:Class"),
         ("--task absent.py:Mine", "absent.py"),
         ("--task examples/coordinates_cnn.py:Absent", "no class Absent"),
         ("--config absent.yaml", "absent.yaml"),
@@ -85,16 +88,45 @@ def test_help_and_typos_import_nothing_heavy(script, argv):
         (["--max_length", 65], ["--max_length", "64"]),
         (["--metrics", "./absent.py"], ["--metrics"]),
         (["--report_to", "comet_ml"], ["pip install comet_ml"]),
-        (["--task", "causal-lm"], ["not a causal language model"]),
+        (["--task", own_task("LanguageModel")], ["not a causal language model"]),
     ],
 )
 def test_a_mistake_gets_one_message_and_leaves_nothing(tiny, tmp_path, flags, words):
-    train(tmp_path / "run", *tiny.job("text-classification"), *flags).refused(*words)
+    train(tmp_path / "run", *tiny.job("classifier"), *flags).refused(*words)
     assert not (tmp_path / "run").exists()
 
 
 def test_eval_overwrites_nothing(tiny, tmp_path):
     (tmp_path / "metrics.json").write_text("mine")
-    flags = ["--model", tiny.model("gpt2"), "--eval_data", tiny.data("causal-lm", 7, 1)]
+    flags = tiny.job("language-model")
     evaluate(tmp_path, *flags).refused("already holds", "--output_dir")
     assert (tmp_path / "metrics.json").read_text() == "mine"
+
+
+def test_a_built_in_tasks_option_is_a_flag_of_every_run(tiny, tmp_path):
+    """Tasks of version 0.1 may read it from their config, and every config.yaml has it."""
+    needs("seq2seq")
+    config = read_config("train", ["--task", own_task("Pictures"), "--prefix", "to German: "])
+    assert config.prefix == config.flat()["prefix"] == "to German: " and config.options == {"pictures": 12}
+    assert read_config("train", ["--task", "seq2seq", "--prefix", "a"]).options == {"prefix": "a"}
+    run = train(tmp_path, *tiny.job("causal-lm"), "--prefix", "a", "--max_steps", 1).ok()
+    assert (
+        run.output.count("Warning") == 1 and "--prefix is for seq2seq, and causal-lm ignores it" in run.output
+    )
+
+
+def test_every_shared_flag_of_a_stored_run_is_known_and_keeps_its_place_in_eval():
+    stored = yaml.safe_load((ROOT / "tests/fixtures/format_1/stopped/config.yaml").read_text())
+    assert stored.keys() - SHARED_FLAGS.keys() == {"block_size", "image_size", "augment", "prefix"}
+    in_eval = {name for name, flag in SHARED_FLAGS.items() if flag.in_eval}
+    assert {
+        "seed",
+        "batch_size",
+        "model",
+        "tf32",
+        "metrics",
+        "encoding",
+        "num_beams",
+        "max_length",
+    } <= in_eval
+    assert not in_eval & {"learning_rate", "eval_steps", "resume", "balance", "torch_compile", "lora"}

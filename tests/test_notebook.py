@@ -16,7 +16,7 @@ def test_the_notebook_runs_top_to_bottom(tiny, tmp_path):
 
 
 def test_notebook_launcher_with_two_cpu_processes(tiny, tmp_path):
-    flags = [*tiny.job("causal-lm"), *EXACT, "--max_steps", 3]
+    flags = [*tiny.job("language-model"), *EXACT, "--max_steps", 3]
     argv = [str(flag) for flag in (*flags, "--output_dir", tmp_path / "two")]
     run = Group(launch_from_a_notebook, argv, 2, folder=tmp_path / "two").wait()
     assert_same_run(run, train(tmp_path / "one", *flags).ok())

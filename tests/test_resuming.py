@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_file_loader import EventFileLoad
 
 from benchmarks.soak import soak
 from tests.support import faults
-from tests.support.jobs import assert_identical_weights, assert_same_steps, write_rows
+from tests.support.jobs import assert_identical_weights, assert_same_steps, needs, write_rows
 from tests.support.launch import ROOT, evaluate, read_lines, train
 
 EPOCH = 4  # steps: 19 rows in batches of 5
@@ -19,7 +19,7 @@ EPOCH = 4  # steps: 19 rows in batches of 5
 @pytest.fixture(scope="module")
 def flags(tiny):
     return [
-        *tiny.job("causal-lm", 19),
+        *tiny.job("language-model", 19),
         "--batch_size",
         5,
         "--learning_rate",
@@ -75,10 +75,9 @@ def test_resumed_on_2_then_3_then_1_processes_the_losses_are_the_same(flags, tmp
     assert "lm_head.weight" not in run.weights  # still tied
 
 
-@pytest.mark.parametrize("job_name", ["lora", "translation-example", "resnet"])
+@pytest.mark.parametrize("job_name", ["adapters", "lora", "translation-example", "pictures"])
 def test_adapters_fitted_state_and_batchnorm_resume_too(tiny, tmp_path, job_name):
-    resnet = [*tiny.job("image-classification"), "--model", tiny.model("resnet"), "--image_size", 28]
-    flags = [*(resnet if job_name == "resnet" else tiny.job(job_name)), "--max_steps", 4, "--resume"]
+    flags = [*tiny.job(job_name), "--max_steps", 4, "--resume"]
     stop(tmp_path / "run", flags, 2)
     assert_identical_weights(train(tmp_path / "run", *flags), train(tmp_path / "whole", *flags).ok())
 
@@ -157,7 +156,7 @@ def test_changed_settings_and_data_are_refused_but_moved_data_is_not(tiny, flags
 @pytest.mark.parametrize("processes", [1, 2])
 def test_early_stopping_keeps_the_best_model_also_across_a_resume(tiny, tmp_path, processes):
     flags = [
-        *tiny.job("causal-lm"),
+        *tiny.job("language-model"),
         "--learning_rate",
         0.03,
         "--max_steps",
@@ -186,6 +185,7 @@ def test_kill_9_at_random_moments():
 @pytest.fixture
 def format_1(tmp_path):
     """Made by the first release, and never to be made again: it stands for what users have stored."""
+    needs("causal-lm")
     return shutil.copytree(ROOT / "tests/fixtures/format_1", tmp_path / "format_1")
 
 

@@ -82,13 +82,15 @@ def test_adamw_with_warmup_decays_only_matrices(tiny, tmp_path):
         "--learning_rate",
         0.01,
     ]
-    run = train(tmp_path, *tiny.job("causal-lm"), *flags, "--weight_decay", 2, "--warmup_steps", 0.25).ok()
+    run = train(
+        tmp_path, *tiny.job("language-model"), *flags, "--weight_decay", 2, "--warmup_steps", 0.25
+    ).ok()
     assert losses_and_norms(run) == pytest.approx(plain_loop(tiny, "causal-lm", 11, 8, adamw, 2)[0], rel=1e-4)
 
 
 def test_an_epoch_uses_every_row_once_and_evaluates_when_asked(tiny, tmp_path):
     flags = ["--batch_size", 4, "--num_train_epochs", 2, "--eval_steps", 2, "--logging_steps", 1]
-    run = train(tmp_path, *tiny.job("text-classification"), *flags, processes=2).ok()
+    run = train(tmp_path, *tiny.job("classifier"), *flags, processes=2).ok()
     assert [line["examples"] for line in run.steps] == [4, 4, 3] * 2
     assert [line["step"] for line in run.log if "eval_loss" in line] == [2, 4, 6]
     assert run.log[-1]["eval_accuracy"] == run.metrics["accuracy"]
@@ -97,7 +99,16 @@ def test_an_epoch_uses_every_row_once_and_evaluates_when_asked(tiny, tmp_path):
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_mixed_precision_computes_in_16_bits_over_float32_weights(tiny, tmp_path, precision):
-    flags = [*tiny.job("chat"), *EXACT, "--max_steps", 8, "--batch_size", 11]
+    flags = [
+        *tiny.job("language-model"),
+        "--model",
+        tiny.model("llama"),
+        *EXACT,
+        "--max_steps",
+        8,
+        "--batch_size",
+        11,
+    ]
     full = train(tmp_path / "full", *flags).ok()
     mixed = train(tmp_path / "mixed", *flags, "--mixed_precision", precision, processes=2).ok()
     first = next(line for line in mixed.steps if not line.get("skipped"))
@@ -108,7 +119,7 @@ def test_mixed_precision_computes_in_16_bits_over_float32_weights(tiny, tmp_path
 
 
 def test_fp16_lowers_its_scale_after_an_overflow(tiny, tmp_path):
-    flags = [*tiny.job("causal-lm"), "--max_steps", 4, "--mixed_precision", "fp16", "--logging_steps", 1]
+    flags = [*tiny.job("language-model"), "--max_steps", 4, "--mixed_precision", "fp16", "--logging_steps", 1]
     run = train(tmp_path, *flags, hooks=[faults.nan_in_steps({1})]).ok()
     state = (tmp_path / "checkpoints/step-4/state.json").read_text()
     skipped = sum(line.get("skipped", False) for line in run.steps)
@@ -124,13 +135,13 @@ def test_one_all_reduce_a_step_and_no_host_sync_per_micro_batch(tiny, tmp_path):
 
 
 def test_the_launchers_accumulation_setting_does_not_rescale_the_gradient(tiny, tmp_path):
-    flags = [*tiny.job("causal-lm"), *EXACT, "--max_steps", 2]
+    flags = [*tiny.job("language-model"), *EXACT, "--max_steps", 2]
     run = train(tmp_path / "a", *flags, env={"ACCELERATE_GRADIENT_ACCUMULATION_STEPS": 4})
     assert_same_run(run, train(tmp_path / "b", *flags).ok())
 
 
 def test_torch_compile_sees_few_shapes_and_gives_the_same_run(tiny, tmp_path):
-    flags = [*tiny.job("text-classification", 31), *EXACT, "--batch_size", 2, "--max_steps", 17]
+    flags = [*tiny.job("classifier", 31), *EXACT, "--batch_size", 2, "--max_steps", 17]
     run = train(tmp_path / "a", *flags, "--torch_compile", hooks=[faults.count_compiles()])
     assert_same_run(run, train(tmp_path / "b", *flags).ok())
     assert 1 <= run.output.count("compiled a graph") <= 2

@@ -181,7 +181,7 @@ def absolute(value: str) -> str:
     return str(path.absolute()) if is_local else value
 
 
-class Help(jsonargparse.DefaultHelpFormatter):
+class Help(jsonargparse.DefaultHelpFormatter, argparse.RawDescriptionHelpFormatter):
     def _get_help_string(self, action: argparse.Action) -> str:
         has_default = action.default not in (None, "", argparse.SUPPRESS) and action.default is not False
         return f"{action.help} Default: %(default)s." if has_default else action.help or ""
@@ -198,7 +198,9 @@ def make_parser(script: Script, task: str) -> tuple[Parser, dict[str, Field]]:
     parser = Parser(
         prog=f"{script}.py",
         usage=f"accelerate launch {script}.py [--config FILE] [flags]",
-        description=f"Built-in tasks: {', '.join(BUILT_IN_TASKS)}. The default is {DEFAULT_TASK}.",
+        description="\n  ".join(
+            ["Built-in tasks:", *(n + " (default)" * (n == DEFAULT_TASK) for n in BUILT_IN_TASKS)]
+        ),
         formatter_class=Help,
     )
     parser.allow_abbrev = False

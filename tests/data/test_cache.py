@@ -2,6 +2,7 @@ import os
 import re
 
 from tests.support import faults
+from tests.support.jobs import needs
 from tests.support.launch import train
 
 
@@ -11,6 +12,7 @@ def test_one_process_encodes_and_a_second_run_reuses_it_until_something_changes(
 
     def encoded(name, *flags, processes=1):
         flags = [
+            *("--task", needs("text-classification")),
             "--model",
             tiny.model("bert"),
             "--train_data",

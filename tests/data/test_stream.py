@@ -5,7 +5,7 @@ from evenstep.data.splits import make_source
 from evenstep.data.stream import Stream
 from evenstep.tasks import make_task
 from tests.support import faults
-from tests.support.jobs import EXACT, WORDS, assert_identical_weights, assert_same_run, write_rows
+from tests.support.jobs import EXACT, WORDS, assert_identical_weights, assert_same_run, own_task, write_rows
 from tests.support.launch import read_lines, train
 
 STREAMING = ("--streaming", "--shuffle_rows", 7, "--batch_size", 4, "--logging_steps", 1)
@@ -13,7 +13,7 @@ STREAMING = ("--streaming", "--shuffle_rows", 7, "--batch_size", 4, "--logging_s
 
 @pytest.mark.parametrize(("rows", "processes"), [(23, 2), (23, 3), (5, 3)])
 def test_any_process_count_gives_the_same_run_and_ends_with_the_stream(tiny, tmp_path, rows, processes):
-    flags = [*tiny.job("causal-lm", rows), *EXACT, *STREAMING, "--max_steps", 100]
+    flags = [*tiny.job("language-model", rows), *EXACT, *STREAMING, "--max_steps", 100]
     alone = train(tmp_path / "alone", *flags).ok()
     assert_same_run(train(tmp_path / "several", *flags, processes=processes), alone)
     assert sum(line["examples"] for line in alone.steps) == rows
@@ -23,7 +23,14 @@ def test_any_process_count_gives_the_same_run_and_ends_with_the_stream(tiny, tmp
 
 @pytest.mark.parametrize("processes", [1, 3])
 def test_a_resume_loses_no_shuffled_row(tiny, tmp_path, processes):
-    data = ["--train_data", tiny.data("text-classification", 23), "--model", tiny.model("bert")]
+    data = [
+        "--task",
+        own_task("Classifier"),
+        "--train_data",
+        tiny.data("text-classification", 23),
+        "--model",
+        tiny.model("bert"),
+    ]
     flags = [*data, *STREAMING, "--num_train_epochs", 2, "--learning_rate", 0.01, "--resume"]
     for step in (1, 4, 6, 9):
         assert (
@@ -39,7 +46,7 @@ def test_a_position_leads_on_without_reading_from_the_start(tiny, tmp_path):
     rows = [{"text": " ".join(WORDS[(n >> shift) % 16] for shift in (0, 4, 8))} for n in range(4000)]
     data = write_rows(tmp_path / "rows.jsonl", rows)
     config = Config(
-        "causal-lm",
+        own_task("LanguageModel"),
         str(tiny.model("gpt2")),
         train_data=str(data),
         streaming=True,

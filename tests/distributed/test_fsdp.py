@@ -14,6 +14,7 @@ FSDP = faults.fsdp_on_cpu()
     [
         ("text-classification", "BertLayer"),
         ("causal-lm", "GPT2Block"),
+        ("language-model", "GPT2Block"),
         ("seq2seq", "T5Block"),
         ("lora", "LlamaDecoderLayer"),
         ("translation-example", "TransformerDecoderLayer"),
@@ -43,7 +44,7 @@ def test_two_shards_match_one_process(tiny, tmp_path, name, layer):
 
 def test_a_checkpoint_moves_between_2_shards_1_process_and_3_shards(tiny, tmp_path):
     flags = [
-        *tiny.job("causal-lm", 19),
+        *tiny.job("language-model", 19),
         "--dropout",
         0,
         "--learning_rate",
@@ -67,4 +68,6 @@ def test_a_checkpoint_moves_between_2_shards_1_process_and_3_shards(tiny, tmp_pa
     ],
 )
 def test_what_fsdp_cannot_do_is_refused(tiny, tmp_path, flags, env, words):
-    train(tmp_path, *tiny.job("causal-lm"), *flags, processes=2, hooks=[FSDP], env=env).refused("FSDP", words)
+    train(tmp_path, *tiny.job("language-model"), *flags, processes=2, hooks=[FSDP], env=env).refused(
+        "FSDP", words
+    )

@@ -19,7 +19,7 @@ KINDS = {"cpu": "NO", "single_gpu": "NO", "fsdp": "FSDP", "tpu": "XLA"}
 
 @pytest.fixture(scope="module")
 def flags(tiny):
-    return [*tiny.job("causal-lm"), *EXACT, "--batch_size", 5, "--max_steps", 4]
+    return [*tiny.job("language-model"), *EXACT, "--batch_size", 5, "--max_steps", 4]
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +55,7 @@ def test_two_machines_with_no_shared_cache_match_one_process(flags, alone, tmp_p
 
 
 def start_endless(tiny, tmp_path, *launch):
-    flags = [*tiny.job("image-classification"), "--max_steps", 10**6, "--output_dir", tmp_path]
+    flags = [*tiny.job("pictures"), "--max_steps", 10**6, "--output_dir", tmp_path]
     process = popen(*launch, "--main_process_port", free_port(), "train.py", *flags)
     log = tmp_path / "log.jsonl"
     wait_until(lambda: process.poll() is not None or (log.exists() and log.stat().st_size))

@@ -30,7 +30,7 @@ def test_the_warning_signal_saves_and_requeues(tiny, tmp_path):
     env = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "two", "SLURM_NNODES": "2", "SLURM_GPUS_ON_NODE": "1"}
     env |= {"RUN": str(tmp_path / "run"), "PORT": str(free_port())}
     env["PATH"] = os.pathsep.join([str(tmp_path), str(Path(sys.executable).parent), os.environ["PATH"]])
-    job = popen("bash", "slurm/train.sbatch", *tiny.job("causal-lm"), "--max_steps", 10**6, env=env)
+    job = popen("bash", "slurm/train.sbatch", *tiny.job("language-model"), "--max_steps", 10**6, env=env)
     log = tmp_path / "run/log.jsonl"
     wait_until(lambda: job.poll() is not None or (log.exists() and log.stat().st_size))
     job.send_signal(signal.SIGUSR1)

@@ -4,18 +4,20 @@ import gzip
 import json
 import logging
 import pickle
+import random
 import time
+from functools import partial
 
 import pytest
 
 from evenstep.config import ReadingFlags
+from evenstep.errors import UserError
 from evenstep.readers import json_files, text_file
 from evenstep.readers.columns import Column
-from evenstep.data.layouts import CHATS, CLASSIFICATION, DOCUMENTS, TAGGED_WORDS, TEXT_PAIRS
 from evenstep.readers.reading import read_rows
 from evenstep.readers.source import Source
 from evenstep.readers.values import ClassName, NamedValues
-from evenstep.errors import UserError
+from tests.support.jobs import layouts_of
 
 TWO = [("The tram was late.", 0), ("A kind driver", 1)]
 
@@ -24,12 +26,13 @@ TWO = [("The tram was late.", 0), ("A kind driver", 1)]
 def read(tmp_path):
     """Writes a file and reads it. Flags are keywords, and a row comes back as a tuple of its values."""
 
-    def read(name, content, layouts=CLASSIFICATION, *, source=None, **flags):
+    def read(name, content, layouts="classifier", *, source=None, **flags):
         path = tmp_path / name
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         chosen = {flag: flags.pop(flag) for flag in list(flags) if flag.endswith("_column")}
         rows = read_rows(
-            Source(str(path), chosen=chosen, reading=ReadingFlags(**flags), **(source or {})), layouts
+            Source(str(path), chosen=chosen, reading=ReadingFlags(**flags), **(source or {})),
+            layouts_of(layouts) if isinstance(layouts, str) else layouts,
         )
         return [tuple(value for key, value in row.items() if key[0] != "_") for row in rows]
 
@@ -102,9 +105,9 @@ def test_json_as_it_is_saved(read, content):
         ("a.csv", "text,label\nLate,['a' 'b']\n", "line 2.*no commas"),
         ("a.csv", "text,label\n", "no rows"),
         ("a.csv", "", "no rows"),
-        ("a.csv", "text,label\nТрамвай,1\n".encode("cp1251"), "line 2.*--encoding"),
-        ("a.csv", "text,label\ncafé,1\n".encode() + "café,0\n".encode("cp1252"), "line 3.*--encoding"),
-        ("a.csv", bytes(range(9)) * 99, "not a text file"),
+        ("a.csv", "text,label\nТрамвай,1\n".encode("cp1251"), "not text in UTF-8.*--encoding"),
+        ("a.csv", random.Random(0).randbytes(900), "not text in UTF-8.*--encoding"),
+        ("a.csv", gzip.compress(b"text,label\nLate,1\n", mtime=0), "compressed.*.gz"),
         ("a.csv.gz", gzip.compress(b"text,label\nLate,1\n", mtime=0)[:-9], "can't be read"),
         ("a.txt", "Late again\nA kind driver\n", "no labels.*--train_targets"),
         ("a.jsonl", '{"text": "Late", "label": 0}\n\n{"text": \n', "line 3: not valid JSON"),
@@ -191,7 +194,7 @@ def test_class_names_survive_pickling():
 def test_empty_rows_are_counted_and_named(tmp_path, caplog):
     path = tmp_path / "a.csv"
     path.write_text('text,label\n"Two\nlines",1\n' + ",1\n" * 12 + "No label,\nFine,0\n")
-    reader = read_rows(Source(str(path)), CLASSIFICATION)
+    reader = read_rows(Source(str(path)), layouts_of("classifier"))
     assert [(row["_file"], row["_line"]) for row in reader] == [(str(path), 2), (str(path), 17)]
     assert reader.skipped == 13
     assert "lines 4, 5, 6, 7, 8, 9, 10, 11, 12, 13 and 3 more" in caplog.text
@@ -205,6 +208,7 @@ def test_a_total_row_is_pointed_out(read, caplog):
 def test_pairs_are_found_and_flags_override_them(read, caplog):
     caplog.set_level(logging.INFO)
     content = "pair_id,Premise,Hypothesis,label\np1,It rains,It is wet,0\n"
+    read = partial(read, layouts="text-classification")
     assert read("a.csv", content) == [("It rains", "It is wet", 0)]
     assert "text from `Premise`, text_pair from `Hypothesis`, label from `label`" in caplog.text
     assert read("a.csv", content, text_column="hypothesis") == [("It is wet", 0)]
@@ -234,27 +238,27 @@ def test_files_without_labels(read, name, content):
 
 def test_documents_are_never_stripped_or_cut(read):
     texts = [" One, text, two ", '"Three,\x85four\x0c', "a\tb,c\u2028d"]
-    assert read("a.txt", "\r\n \r\n".join(texts), DOCUMENTS) == [(text,) for text in texts]
-    assert read("a.txt", "a\t1\nb\t0\n", DOCUMENTS) == [("a\t1",), ("b\t0",)]
-    assert read("a.txt", "id\ttext\n1\tLate\n", DOCUMENTS) == [("Late",)]
+    assert read("a.txt", "\r\n \r\n".join(texts), "language-model") == [(text,) for text in texts]
+    assert read("a.txt", "a\t1\nb\t0\n", "language-model") == [("a\t1",), ("b\t0",)]
+    assert read("a.txt", "id\ttext\n1\tLate\n", "language-model") == [("Late",)]
 
 
 def test_text_pairs(read):
-    assert read("a.csv", "id,article,highlights\n1,A long day,007\n", TEXT_PAIRS) == [("A long day", "007")]
+    assert read("a.csv", "id,article,highlights\n1,A long day,007\n", "seq2seq") == [("A long day", "007")]
     content = jsonl({"translation": {"en": "Late", "sv": "Sen"}})
     with pytest.raises(UserError, match="`translation.en` and `translation.sv`.*--text_column"):
-        read("a.jsonl", content, TEXT_PAIRS)
-    assert read("a.jsonl", content, TEXT_PAIRS, text_column="translation.sv") == [("Sen", "Late")]
+        read("a.jsonl", content, "seq2seq")
+    assert read("a.jsonl", content, "seq2seq", text_column="translation.sv") == [("Sen", "Late")]
 
 
 def test_line_aligned_files(read, tmp_path):
     targets = tmp_path / "targets"
     source = {"targets": str(targets)}
     targets.write_text("1\n0\n1\n\n")
-    assert read("a.en", "a\tb\n\nc", TEXT_PAIRS, source=source) == [("a\tb", "1"), ("c", "1")]
+    assert read("a.en", "a\tb\n\nc", "seq2seq", source=source) == [("a\tb", "1"), ("c", "1")]
     assert read("a.en", "a\tb\n\nc", source=source) == [("a\tb", 1), ("c", 1)]
     with pytest.raises(UserError, match="has 2 lines but .* has 4"):
-        read("a.en", "a\nb\n", TEXT_PAIRS, source=source)
+        read("a.en", "a\nb\n", "seq2seq", source=source)
 
 
 @pytest.mark.parametrize(
@@ -276,7 +280,7 @@ def test_line_aligned_files(read, tmp_path):
     ],
 )
 def test_tagged_words(read, name, content):
-    assert read(name, content, TAGGED_WORDS) == [(["Ida", '"'], ["I-PER", "O"]), (["#"], ["O"])]
+    assert read(name, content, "token-classification") == [(["Ida", '"'], ["I-PER", "O"]), (["#"], ["O"])]
 
 
 def test_each_word_needs_a_tag(read):
@@ -284,10 +288,10 @@ def test_each_word_needs_a_tag(read):
         read(
             "a.jsonl",
             jsonl({"tokens": ["a"], "tags": [0]}, {"tokens": ["a", "b"], "tags": [0]}),
-            TAGGED_WORDS,
+            "token-classification",
         )
     with pytest.raises(UserError, match="line 2: 1 column"):
-        read("a.conll", "Ida I-PER\nran\nhome O\n", TAGGED_WORDS)
+        read("a.conll", "Ida I-PER\nran\nhome O\n", "token-classification")
 
 
 TURNS = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
@@ -312,8 +316,8 @@ TURNS = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "He
     ],
 )
 def test_chats(read, record, flags, row):
-    assert read("a.jsonl", jsonl(record), CHATS, **flags) == [row]
-    assert read("a.jsonl", jsonl(record, record), CHATS, source={"needs_labels": False}, **flags) == [
+    assert read("a.jsonl", jsonl(record), "chat", **flags) == [row]
+    assert read("a.jsonl", jsonl(record, record), "chat", source={"needs_labels": False}, **flags) == [
         row,
         row,
     ]
@@ -322,8 +326,8 @@ def test_chats(read, record, flags, row):
 def test_further_instances_are_not_dropped_in_silence(read):
     content = jsonl(*({"instruction": "Add", "instances": [{"output": "3"}] * count} for count in (1, 2)))
     with pytest.raises(UserError, match="line 2.*instances.0.output"):
-        read("a.jsonl", content, CHATS)
-    assert read("a.jsonl", content, CHATS, label_column="instances.0.output") == [("Add", "3")] * 2
+        read("a.jsonl", content, "chat")
+    assert read("a.jsonl", content, "chat", label_column="instances.0.output") == [("Add", "3")] * 2
 
 
 def test_a_layout_of_ones_own(read):

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from evenstep.data.layouts import CHATS, CLASSIFICATION, DOCUMENTS, TAGGED_WORDS, TEXT_PAIRS
+from evenstep.errors import UserError
 from evenstep.readers.reading import read_rows
 from evenstep.readers.source import Source
-from evenstep.errors import UserError
+from tests.support.jobs import layouts_of
 
 SHARED = Path(__file__).parents[2].parent / "shared"
 POSITIONS = {"text_column": "0", "label_column": "1"}
@@ -15,27 +15,30 @@ POSITIONS = {"text_column": "0", "label_column": "1"}
 pytestmark = pytest.mark.skipif(not (SHARED / "data").is_dir(), reason="there are no files in ../shared")
 
 
-def read(name, layouts=CLASSIFICATION, targets=None, **chosen):
+def read(name, layouts="text-classification", targets=None, **chosen):
     source = Source(str(SHARED / name), targets=targets and str(SHARED / targets), chosen=chosen)
-    return [tuple(value for key, value in row.items() if key[0] != "_") for row in read_rows(source, layouts)]
+    return [
+        tuple(value for key, value in row.items() if key[0] != "_")
+        for row in read_rows(source, layouts_of(layouts))
+    ]
 
 
 @pytest.mark.parametrize(
     ("name", "layouts", "count", "width"),
     [
-        ("sst2/dev.tsv", CLASSIFICATION, 872, 2),
-        ("sst2/train_67349.tsv", CLASSIFICATION, 67_349, 2),
-        ("sst2/train_6920.tsv", CLASSIFICATION, 6920, 2),
-        ("mrpc/train.tsv", CLASSIFICATION, 3668, 3),
-        ("mrpc/dev.tsv", CLASSIFICATION, 408, 3),
-        ("banking77/train.csv", CLASSIFICATION, 10_003, 2),
-        ("banking77/test.csv", CLASSIFICATION, 3080, 2),
-        ("uci_sentiment/amazon_cells_labelled.txt", CLASSIFICATION, 1000, 2),
-        ("wikitext2/test.txt", DOCUMENTS, 2891, 1),
-        ("wikitext2/first101.jsonl", DOCUMENTS, 101, 1),
-        ("conll2003/eng.train", TAGGED_WORDS, 14_041, 2),
-        ("conll2003/eng.testa", TAGGED_WORDS, 3250, 2),
-        ("self_instruct/seed_tasks.jsonl", CHATS, 175, 3),
+        ("sst2/dev.tsv", "text-classification", 872, 2),
+        ("sst2/train_67349.tsv", "text-classification", 67_349, 2),
+        ("sst2/train_6920.tsv", "text-classification", 6920, 2),
+        ("mrpc/train.tsv", "text-classification", 3668, 3),
+        ("mrpc/dev.tsv", "text-classification", 408, 3),
+        ("banking77/train.csv", "text-classification", 10_003, 2),
+        ("banking77/test.csv", "text-classification", 3080, 2),
+        ("uci_sentiment/amazon_cells_labelled.txt", "text-classification", 1000, 2),
+        ("wikitext2/test.txt", "language-model", 2891, 1),
+        ("wikitext2/first101.jsonl", "language-model", 101, 1),
+        ("conll2003/eng.train", "token-classification", 14_041, 2),
+        ("conll2003/eng.testa", "token-classification", 3250, 2),
+        ("self_instruct/seed_tasks.jsonl", "chat", 175, 3),
     ],
 )
 def test_row_counts(name, layouts, count, width):
@@ -44,7 +47,7 @@ def test_row_counts(name, layouts, count, width):
 
 @pytest.mark.parametrize(("split", "count"), [("train", 29_000), ("val", 1014)])
 def test_line_aligned_counts(split, count):
-    assert len(read(f"data/multi30k/{split}.en.gz", TEXT_PAIRS, f"data/multi30k/{split}.de.gz")) == count
+    assert len(read(f"data/multi30k/{split}.en.gz", "seq2seq", f"data/multi30k/{split}.de.gz")) == count
 
 
 @pytest.mark.parametrize(
@@ -82,8 +85,12 @@ def test_the_same_rows_however_they_were_saved(name, chosen):
 
 def test_the_other_made_up_files(caplog):
     assert [label for _, label in read("inputs/decimal-comma.csv")] == [3.5, 1.25, 5]
-    assert [len(words) for words, _ in read("inputs/tab-separators.conll", TAGGED_WORDS)] == [2, 2, 2]
-    assert len(read("inputs/pairs.en", TEXT_PAIRS, "inputs/pairs.de")) == 3
+    assert [len(words) for words, _ in read("inputs/tab-separators.conll", "token-classification")] == [
+        2,
+        2,
+        2,
+    ]
+    assert len(read("inputs/pairs.en", "seq2seq", "inputs/pairs.de")) == 3
     read("inputs/empty-cells.csv")
     assert "lines 4 and 5" in caplog.text
 

@@ -10,10 +10,10 @@ import re
 import pytest
 
 from evenstep.config import ReadingFlags
-from evenstep.data.layouts import CLASSIFICATION
+from evenstep.errors import UserError
 from evenstep.readers.reading import read_rows
 from evenstep.readers.source import Source
-from evenstep.errors import UserError
+from tests.support.jobs import layouts_of
 
 WORDS = ["tram", "late", "again", "warm", "seat", "driver", "waved", "über", "café", "it's", "2", "text"]
 ODD_WORDS = [
@@ -92,7 +92,7 @@ def read_following_advice(path, flags):
     given = {}
     while True:
         try:
-            rows = read_rows(source_with(path, given), CLASSIFICATION)
+            rows = read_rows(source_with(path, given), layouts_of("classifier"))
             return [(row["text"], row["label"]) for row in rows], given
         except UserError as error:
             named = {flag: flags[flag] for flag in re.findall(r"--(\w+)", str(error)) if flag in flags}
@@ -123,8 +123,8 @@ def test_with_flags_every_table_is_read_and_resumes_anywhere(tmp_path, seed):
     for _ in range(100):
         path, rows, flags = write_random_table(rng, tmp_path)
         source = source_with(path, flags)
-        reader = read_rows(source, CLASSIFICATION)
+        reader = read_rows(source, layouts_of("classifier"))
         found = [next(reader) for _ in range(rng.randint(0, len(rows)))]
-        rest = list(read_rows(source, CLASSIFICATION, json.loads(json.dumps(reader.position()))))
+        rest = list(read_rows(source, layouts_of("classifier"), json.loads(json.dumps(reader.position()))))
         assert rest == list(reader)
         assert [(row["text"], row["label"]) for row in found + rest] == rows, path.read_bytes()

@@ -9,17 +9,17 @@ import pytest
 from PIL import Image
 
 from evenstep.config import ReadingFlags
+from evenstep.errors import UserError
 from evenstep.readers import files
-from evenstep.data.layouts import CLASSIFICATION, DOCUMENTS, IMAGES, TAGGED_WORDS, TEXT_PAIRS
 from evenstep.readers.reading import read_rows, signature
 from evenstep.readers.source import Source
-from evenstep.errors import UserError
+from tests.support.jobs import layouts_of
 
 MOODS = ["cross", "glad"]
 
 
-def column(key, path, layouts=CLASSIFICATION, **fields):
-    return [row.get(key) for row in read_rows(Source(str(path), **fields), layouts)]
+def column(key, path, layouts="classifier", **fields):
+    return [row.get(key) for row in read_rows(Source(str(path), **fields), layouts_of(layouts))]
 
 
 def write_tables(folder, *names):
@@ -98,7 +98,7 @@ def test_a_folder_of_several_kinds_is_refused(tmp_path):
 )
 def test_a_missing_file_is_not_looked_for_on_the_hub(name, monkeypatch):
     monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: pytest.fail("asked the Hub"))
-    for attempt in (signature, lambda source: read_rows(source, CLASSIFICATION)):
+    for attempt in (signature, lambda source: read_rows(source, layouts_of("classifier"))):
         with pytest.raises(UserError, match="no file or folder|No file matches"):
             attempt(Source(name))
 
@@ -115,7 +115,7 @@ def test_sheets(tmp_path):
         [["Survey"], [], ["Text", "Label"], ["007", 1.0], [42, 2.5], ["No label"]],
     )
     write_book(path, Notes=[["Collected in May"]], Answers=table)
-    rows = read_rows(Source(str(path)), CLASSIFICATION)
+    rows = read_rows(Source(str(path)), layouts_of("classifier"))
     assert [(row["text"], row["label"], row["_line"]) for row in rows] == [("007", 1, 4), ("42", 2.5, 5)]
     assert rows.skipped == 1
     write_book(path, May=table, June=[["text", "label"], ["Late", 0]])
@@ -139,7 +139,7 @@ def test_lists_of_class_labels(tmp_path):
     datasets.Dataset.from_dict({"tokens": [["Ida", "ran"]], "ner_tags": [[1, 0]]}, features).save_to_disk(
         tmp_path
     )
-    assert column("label", tmp_path, TAGGED_WORDS) == [["B-PER", "O"]]
+    assert column("label", tmp_path, "token-classification") == [["B-PER", "O"]]
 
 
 @pytest.mark.parametrize("streaming", [False, True])
@@ -148,7 +148,7 @@ def test_hub_data_sets(hub, streaming):
     assert column("label", name, role="eval", streaming=streaming) == ["cross", "glad", "cross"]
     reading = ReadingFlags(train_split="test")
     assert column("text", name, reading=reading, streaming=streaming) == ["test 0", "test 1"]
-    assert_resumes(Source(name, streaming=streaming), CLASSIFICATION, 600)
+    assert_resumes(Source(name, streaming=streaming), "classifier", 600)
     signatures = [signature(Source(name, role, streaming=streaming)) for role in ("train", "train", "eval")]
     assert signatures == [None] * 3 if streaming else signatures[0] == signatures[1] != signatures[2]
     with pytest.raises(UserError, match="no file or folder here.*no such data set"):
@@ -157,29 +157,33 @@ def test_hub_data_sets(hub, streaming):
 
 def test_class_folders(tmp_path):
     write_images(tmp_path, "train/b.PNG", "train/a.jpg", "bus/x/c.png", "bus/.d.png", "bus/e.txt")
-    assert column("label", tmp_path, IMAGES) == ["bus", "train", "train"]
-    assert column("image", tmp_path, IMAGES) == [
+    assert column("label", tmp_path, "image-classification") == ["bus", "train", "train"]
+    assert column("image", tmp_path, "image-classification") == [
         tmp_path / n for n in ("bus/x/c.png", "train/a.jpg", "train/b.PNG")
     ]
-    assert column("label", tmp_path / "train", IMAGES, needs_labels=False) == [None, None]
+    assert column("label", tmp_path / "train", "image-classification", needs_labels=False) == [None, None]
     with pytest.raises(UserError, match="no labels"):
-        column("label", tmp_path / "train", IMAGES)
+        column("label", tmp_path / "train", "image-classification")
 
 
 def test_class_folders_inside_splits(tmp_path):
     write_images(tmp_path, "train/0/a.png", "train/1/a.png", "test/1/a.png")
-    assert column("label", tmp_path, IMAGES) == [0, 1]
-    assert column("label", tmp_path, IMAGES, role="eval") == [1]
+    assert column("label", tmp_path, "image-classification") == [0, 1]
+    assert column("label", tmp_path, "image-classification", role="eval") == [1]
 
 
 def test_a_table_of_image_paths(tmp_path):
     write_images(tmp_path, "photos/a.png")
     table = tmp_path / "metadata.csv"
     table.write_text("photo,label\nphotos/a.png,bus\n")
-    assert column("image", table, IMAGES) == column("image", tmp_path, IMAGES) == [tmp_path / "photos/a.png"]
+    assert (
+        column("image", table, "image-classification")
+        == column("image", tmp_path, "image-classification")
+        == [tmp_path / "photos/a.png"]
+    )
     table.write_text("photo,label\nphotos/b.png,bus\n")
     with pytest.raises(UserError, match="line 2.*no image `photos/b.png`"):
-        column("image", table, IMAGES)
+        column("image", table, "image-classification")
 
 
 def test_an_image_column_is_not_decoded(tmp_path):
@@ -188,14 +192,15 @@ def test_an_image_column_is_not_decoded(tmp_path):
     dataset.save_to_disk(tmp_path / "saved")
     dataset.to_parquet(tmp_path / "a.parquet")
     assert (
-        column("image", tmp_path / "saved", IMAGES)
-        == column("image", tmp_path / "a.parquet", IMAGES)
+        column("image", tmp_path / "saved", "image-classification")
+        == column("image", tmp_path / "a.parquet", "image-classification")
         == [b"abc"]
     )
 
 
 def assert_resumes(source, layouts, count):
     """Each stretch is read by a new reader, from the position that the one before it gave."""
+    layouts = layouts_of(layouts)
     whole, found, position = list(read_rows(source, layouts)), [], None
     for stretch in (0, 1, 0, 130, 169, 7, None, None):
         reader = read_rows(source, layouts, position)
@@ -215,25 +220,25 @@ def test_positions(tmp_path, name):
     data.to_parquet(tmp_path / "a.parquet", batch_size=100)
     data.save_to_disk(tmp_path / "saved")
     write_book(tmp_path / "a.xlsx", Stops=[["text", "label"], *(list(row.values()) for row in data)])
-    assert_resumes(Source(str(tmp_path / name)), CLASSIFICATION, 800 if "*" in name else 400)
+    assert_resumes(Source(str(tmp_path / name)), "classifier", 800 if "*" in name else 400)
 
 
 def test_positions_in_text_files(tmp_path):
     path = tmp_path / "a.txt"
     path.write_bytes("".join(f"café{n} O\r\n\r\n" for n in range(400)).encode("cp1252"))
-    assert_resumes(Source(str(path)), DOCUMENTS, 400)
-    assert_resumes(Source(str(path)), TAGGED_WORDS, 400)
-    assert_resumes(Source(str(path), targets=str(path)), TEXT_PAIRS, 400)
+    assert_resumes(Source(str(path)), "language-model", 400)
+    assert_resumes(Source(str(path)), "token-classification", 400)
+    assert_resumes(Source(str(path), targets=str(path)), "seq2seq", 400)
 
 
 def test_a_resumed_reader_does_not_read_the_rows_before_it(tmp_path):
     path = tmp_path / "a.csv"
     path.write_text("text,label\n" + "".join(f"Stop {n},1\n" for n in range(5000)))
-    reader = read_rows(Source(str(path)), CLASSIFICATION)
+    reader = read_rows(Source(str(path)), layouts_of("classifier"))
     assert len(list(islice(reader, 4000))) == 4000
     position = reader.position()
     path.write_text(path.read_text().replace("Stop 3000", "Stop,3000"))
-    assert next(read_rows(Source(str(path)), CLASSIFICATION, position))["text"] == "Stop 4000"
+    assert next(read_rows(Source(str(path)), layouts_of("classifier"), position))["text"] == "Stop 4000"
 
 
 def test_signatures_follow_the_content(tmp_path):

@@ -181,3 +181,10 @@ def test_a_long_curve_stays_small_and_keeps_its_spike(report):
     page = report(log=[{"step": step, "loss": loss} for step, loss in points.items()])
     assert page.tags.count("svg") == 1
     assert len(page.source) < 50_000
+
+
+def test_any_logged_number_gets_a_chart(report):
+    log = [
+        {"step": n, "epoch": 1, "loss": 0.5, "tokens": 9, "entropy": n / 2, "phase": "warm"} for n in (1, 2)
+    ]
+    assert re.findall("<b>(.*)</b>", report(log=log).source) == ["Loss", "Training entropy"]

@@ -6,9 +6,9 @@ import signal
 import time
 from functools import partial
 
+import evenstep.train
 import torch
 
-import evenstep.train
 from evenstep.module import TaskModule
 
 
@@ -132,9 +132,7 @@ def print_shards():
         if step == 2:
             local = sum(weight.to_local().numel() for weight in model.parameters())
             units = [type(part).__name__ for part in model.modules() if hasattr(part, "reshard")]
-            print(
-                f"holds {local / sum(weight.numel() for weight in model.parameters()):.1f} in {units}"
-            )
+            print(f"holds {local / sum(weight.numel() for weight in model.parameters()):.1f} in {units}")
 
     before_step(action)
 

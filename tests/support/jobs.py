@@ -11,16 +11,21 @@ import transformers
 from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
+from evenstep.tasks import BUILT_IN_TASKS, task_class
 from tests.support.launch import ROOT
 
-BUILT_IN = (
-    "text-classification",
-    "causal-lm",
-    "chat",
-    "seq2seq",
-    "token-classification",
-    "image-classification",
-)
+MODELS = {
+    "text-classification": "bert",
+    "causal-lm": "gpt2",
+    "chat": "llama",
+    "seq2seq": "t5",
+    "token-classification": "bert",
+    "image-classification": "vit",
+}
+BUILT_IN = tuple(name for name in MODELS if name in BUILT_IN_TASKS)
+OWN = {"classifier": ("Classifier", "text-classification"), "language-model": ("LanguageModel", "causal-lm")}
+"""Jobs of support/tasks.py: the class, and the built-in task whose kind of rows and model it takes."""
+
 JOBS = (*BUILT_IN, "lora", "translation-example", "coordinates-example")
 WORDS = "sun rain hill road boat tree bird lamp salt door milk wind stone bread chair river".split()  # noqa: SIM905
 LABELS = ["blue", "green", "red"]
@@ -43,6 +48,21 @@ EXACT = (
 
 # Large weights make the losses uneven, as a trained model's are. Otherwise a mean of means hardly shows.
 SHAPE = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "initializer_range": 0.3}
+
+
+def needs(task):
+    """A built-in task's name. A test that is about a task that was deleted is skipped."""
+    if task not in BUILT_IN_TASKS:
+        pytest.skip(f"needs the task {task}")
+    return task
+
+
+def layouts_of(task):
+    return task_class(own_task(OWN[task][0]) if task in OWN else needs(task)).layouts
+
+
+def own_task(name):
+    return f"{ROOT}/tests/support/tasks.py:{name}"
 
 
 def sentence(rng, most=14):
@@ -133,7 +153,15 @@ class Tiny:
         """By default, batches of 5 leave a last one of one row."""
         if name == "coordinates-example":
             return ["--task", f"{ROOT}/examples/coordinates_cnn.py:Coordinates", "--images", rows + 1]
-        kind = {"lora": "chat", "translation-example": "seq2seq"}.get(name, name)
+        if name == "pictures":
+            return ["--task", own_task("Pictures"), "--pictures", rows + 1]
+        if name == "adapters":
+            return [*self.job("language-model", rows, held), "--model", self.model("llama"), "--lora"]
+        kind = (
+            OWN[name][1]
+            if name in OWN
+            else {"lora": "chat", "translation-example": "seq2seq"}.get(name, name)
+        )
         data = [
             "--train_data",
             self.data(kind, rows),
@@ -144,11 +172,9 @@ class Tiny:
         ]
         if name == "translation-example":
             return ["--task", f"{ROOT}/examples/translation_transformer.py:Translation", "--width", 16, *data]
-        model = {"causal-lm": "gpt2", "chat": "llama", "seq2seq": "t5", "image-classification": "vit"}.get(
-            kind, "bert"
-        )
         extra = {"lora": ["--lora"], "image-classification": ["--augment", "flip", "crop"]}.get(name, [])
-        return ["--task", kind, "--model", self.model(model), *data, *extra]
+        task = own_task(OWN[name][0]) if name in OWN else needs(kind)
+        return ["--task", task, "--model", self.model(MODELS[kind]), *data, *extra]
 
 
 def assert_same_steps(run, reference):

@@ -205,7 +205,6 @@ def launcher(config, *flags):
 
 def launch_from_a_notebook(flags, processes):
     from accelerate import notebook_launcher
-
     from evenstep.train import main
 
     notebook_launcher(main, (flags,), num_processes=processes, use_port=str(free_port()))

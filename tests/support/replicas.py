@@ -13,13 +13,12 @@ from datetime import timedelta
 os.environ.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1", CPU_NUM_DEVICES="1")
 
 import accelerate.commands.accelerate_cli
+import evenstep.train  # once, before the fork
 import torch
 import torch_xla
 from torch_xla import runtime
 from torch_xla.core import xla_model
 from torch_xla.distributed import xla_multiprocessing
-
-import evenstep.train  # once, before the fork
 
 
 def pose_as_a_tpu():

@@ -16,6 +16,7 @@ from tests.support.jobs import (
     assert_same_predictions,
     assert_same_run,
     assert_same_steps,
+    needs,
     write_rows,
 )
 from tests.support.launch import ROOT, Result, launcher, shell, train
@@ -45,30 +46,33 @@ def compiles(run):
 
 
 def test_every_task_matches_the_cpu_and_decoding_compiles_nothing(tiny, tmp_path):
-    jobs = {name: [*tiny.job(name), *SHORT] for name in (*BUILT_IN, "lora")}
-    jobs["seq2seq"] += ["--gradient_checkpointing"]
+    jobs = {
+        name: [*tiny.job(name), *SHORT] for name in (*BUILT_IN, "lora" if "chat" in BUILT_IN else "adapters")
+    }
+    jobs.get("seq2seq", []).append("--gradient_checkpointing")
     again = {
-        f"again-{name}": ["eval", "--model", tmp_path / name] for name in ("seq2seq", "text-classification")
+        f"again-{name}": ["eval", "--model", tmp_path / name]
+        for name in {"seq2seq", "text-classification"} & {*jobs}
     }
     runs = on_xla(tmp_path, {name: ["train", *flags] for name, flags in jobs.items()} | again)
     for name, flags in jobs.items():
         assert_same_run(runs[name], train(tmp_path / f"cpu-{name}", *flags).ok())
     for name in again:
         assert_same_predictions(runs[name], runs[name.removeprefix("again-")])
-    assert compiles(runs["again-seq2seq"]) <= 1
+    assert "seq2seq" not in jobs or compiles(runs["again-seq2seq"]) <= 1
 
 
 def test_200_steps_of_uneven_text_take_few_compiles_and_checkpoints_move_both_ways(tiny, tmp_path):
     rows = [{"text": "sun rain " * (30 if n % 97 == 0 else 1 + n % 9)} for n in range(301)]
     long = [
-        *tiny.job("causal-lm"),
+        *tiny.job("language-model"),
         "--train_data",
         write_rows(tmp_path / "rows.jsonl", rows),
         "--max_steps",
         200,
     ]
     moving = [
-        *tiny.job("causal-lm"),
+        *tiny.job("language-model"),
         "--dropout",
         0,
         "--learning_rate",
@@ -97,7 +101,9 @@ def test_200_steps_of_uneven_text_take_few_compiles_and_checkpoints_move_both_wa
 
 @pytest.mark.parametrize("replicas", [2, 4])
 def test_replicas_match_one_cpu_process(tiny, tmp_path, replicas):
-    jobs = {name: [*tiny.job(name, held=11), *SHORT] for name in ("causal-lm", "seq2seq")[: 4 // replicas]}
+    jobs = {
+        name: [*tiny.job(name, held=11), *SHORT] for name in ("language-model", "seq2seq")[: 4 // replicas]
+    }
     runs = on_xla(tmp_path, {name: ["train", *flags] for name, flags in jobs.items()}, replicas)
     for name, flags in jobs.items():
         assert_same_run(runs[name], train(tmp_path / f"cpu-{name}", *flags).ok())
@@ -108,7 +114,7 @@ def test_replicas_match_one_cpu_process(tiny, tmp_path, replicas):
 def test_bf16_keeps_counts_and_weights_in_float32(tiny, tmp_path, replicas):
     rows = write_rows(tmp_path / "rows.jsonl", [{"text": "sun rain hill road boat tree bird"}] * 143)
     flags = [
-        *tiny.job("causal-lm"),
+        *tiny.job("language-model"),
         *EXACT,
         "--train_data",
         rows,
@@ -133,7 +139,7 @@ def test_bf16_keeps_counts_and_weights_in_float32(tiny, tmp_path, replicas):
 
 
 def test_notebook_launcher_on_its_tpu_branch(tiny, tmp_path):
-    flags = [*tiny.job("text-classification"), *SHORT]
+    flags = [*tiny.job("classifier"), *SHORT]
     command = [
         sys.executable,
         "-m",
@@ -154,6 +160,7 @@ def test_the_launcher_calls_train_py_and_balancing_is_refused():
 
 
 def test_the_default_job_runs_through_the_launcher(tmp_path):
+    needs("text-classification")
     flags = ["--dropout", 0, "--max_steps", 2, "--logging_steps", 1]
     run = shell(*launcher("tpu"), "train.py", *flags, "--output_dir", tmp_path / "xla", env=ON_XLA).ok()
     assert "1 x XLA" in run.output

@@ -129,8 +129,8 @@ def shapes(trial: Trial) -> Iterator[Finding]:
                 raise
             yield Finding(
                 "fault",
-                f"Shapes don't match at {locate_error(error)}: {error}. Keep the batch as the first axis, and "
-                "give the output and the labels one shape.",
+                f"Shapes don't match at {locate_error(error)}: {error}. Keep the batch as the first axis, "
+                "and give the output and the labels one shape.",
             )
             return
         broadcasts.append(watch.broadcasts)

@@ -37,7 +37,7 @@ def perplexity(loss: float) -> float:
 
 
 class Unedited:
-    """The methods that the chunked head can stand in for. They are only compared, never called."""
+    """What the chunked head computes. A task's own methods are compared with these."""
 
     def forward(self: Any, model: nn.Module, batch: Batch) -> Tensor:
         return self.logits(model, batch)

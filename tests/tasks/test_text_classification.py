@@ -1,14 +1,10 @@
 import json
-import shutil
 
 import pytest
 import torch
 import transformers
 from sklearn.metrics import f1_score, mean_squared_error
 
-from evenstep.tasks.shared.labels import LabelMap, choose_labels
-from evenstep.readers.values import ClassName
-from evenstep.errors import UserError
 from tests.support.jobs import WORDS, write_rows
 from tests.support.launch import SHARED, evaluate, train
 
@@ -99,20 +95,6 @@ def test_numbers_as_classes_keep_their_values(tiny, tmp_path):
     }
 
 
-def test_whole_numbers_index_a_models_classes_unless_those_are_numbers():
-    assert [LabelMap(["NEG", "POS"]).find(label) for label in (1, "NEG", ClassName("good", 1), 2)] == [
-        1,
-        0,
-        1,
-        None,
-    ]
-    assert [LabelMap(["1", "2", "3"]).find(label) for label in (1, 3, 0)] == [0, 2, None]
-    assert choose_labels({0, 1}, None, ["NEG", "POS"]) == ["NEG", "POS"]
-    assert choose_labels({"b", "a"}, None, ["NEG", "POS"]) == ["a", "b"]
-    with pytest.raises(UserError, match="only by case"):
-        LabelMap(["good", "bad"]).number("Good", {})
-
-
 def test_labels_that_differ_by_case_are_reported_and_markup_is_shown_as_typed(tiny, tmp_path):
     run = run_on(tiny, tmp_path, "text,label\nsun,[bold]\nrain,[Bold]\nhill,<script>\n").ok()
     assert "`[Bold]` and `[bold]` differ only by case" in run.output and "<script>" in run.output
@@ -152,30 +134,3 @@ def test_a_lora_classifier_keeps_its_head_and_labels(tiny, tmp_path, merge):
     assert evaluate(tmp_path / "out", "--model", run.folder).ok().metrics == pytest.approx(
         run.metrics, rel=1e-4
     )
-
-
-@pytest.mark.parametrize("processes", [1, 3])
-def test_a_resnet_trains_when_a_batch_or_a_process_has_one_row(tiny, tmp_path, processes):
-    flags = [
-        *tiny.job("image-classification"),
-        "--model",
-        tiny.model("resnet"),
-        "--image_size",
-        28,
-        "--batch_size",
-        5,
-    ]
-    run = train(tmp_path, *flags, "--logging_steps", 1, processes=processes).ok()
-    assert [line["examples"] for line in run.steps[:3]] == [5, 5, 1]
-    assert all(0 < line["grad_norm"] < 1e4 for line in run.steps)
-    images = sorted(map(str, tiny.data("image-classification", 7, 1).rglob("*.png")))
-    classify = transformers.pipeline("image-classification", tmp_path / "model", device="cpu")
-    for line, scores in zip(run.predictions, classify(images), strict=True):
-        score = next(one["score"] for one in scores if one["label"] == line["label"])
-        assert line["loss"] == pytest.approx(-torch.tensor(score).log().item(), rel=1e-4)
-
-
-def test_a_broken_image_is_named_from_a_loader_worker(tiny, tmp_path):
-    images = shutil.copytree(tiny.data("image-classification", 11), tmp_path / "images")
-    (images / "red/2.png").write_bytes(b"not a picture")
-    train(tmp_path / "run", *tiny.job("image-classification"), "--train_data", images).refused("red/2.png")

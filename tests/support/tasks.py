@@ -1,0 +1,104 @@
+"""The tasks of the core tests, so that deleting a built-in task breaks none of them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional
+
+from evenstep import Column, Example, Task, option
+from evenstep.tasks.shared.classifying import LABEL, Classes, fit_classes
+from evenstep.tasks.shared.next_token import Unedited, next_token_labels, perplexity, use_chunked_head
+from evenstep.tasks.shared.text import TEXT_NAMES, TextTask, text_column
+
+
+class LanguageModel(TextTask):
+    layouts = [(text_column(*TEXT_NAMES),)]
+    auto_class, lora_task_type, causal = "AutoModelForCausalLM", "CAUSAL_LM", True
+    forward, loss, predict = Unedited.forward, Unedited.loss, Unedited.predict
+
+    def encode(self, row):
+        ids = [*self.tokenizer(row["text"])["input_ids"], self.end_token()][: self.max_length]
+        return Example({"input_ids": ids}, len(ids), targets=len(ids) - 1)
+
+    def collate(self, examples, length):
+        batch = self.collate_tokens(examples, length)
+        return batch | {"labels": next_token_labels(batch, examples, length)}
+
+    def speed_up(self, model, conditions):
+        super().speed_up(model, conditions)
+        use_chunked_head(self, model)
+
+    def measure(self, lines, loss):
+        return {"perplexity": perplexity(loss)}
+
+
+class Classifier(TextTask):
+    layouts = [(text_column(*TEXT_NAMES), Column("text_pair", flag="text_pair_column", optional=True), LABEL)]
+    auto_class, metrics, report_kind = "AutoModelForSequenceClassification", ("accuracy", "f1"), "classes"
+
+    def fit(self, rows):
+        return fit_classes(rows, self.config, self.model_config)
+
+    @cached_property
+    def classes(self):
+        return Classes(self.state, self.config, self.model_config)
+
+    def encode(self, row):
+        ids = self.tokenizer(row["text"], truncation=True, max_length=self.max_length)["input_ids"]
+        return Example({"input_ids": ids, "label": self.classes.encode(row)}, len(ids), int("label" in row))
+
+    def collate(self, examples, length):
+        return self.collate_tokens(examples, length) | {
+            "labels": torch.tensor([e["label"] for e in examples])
+        }
+
+    def head_settings(self):
+        return self.classes.head_settings()
+
+    def forward(self, model, batch):
+        return self.logits(model, batch)
+
+    def loss(self, output, batch):
+        return functional.cross_entropy(output.float(), batch["labels"], reduction="none")
+
+    def predict(self, model, output, batch):
+        return output.argmax(dim=1)
+
+    def decode(self, row, predicted):
+        return self.classes.decode(row, predicted[0])
+
+    def metric_value(self, value):
+        return self.classes.metric_value(value)
+
+
+class Pictures(Task):
+    """BatchNorm, down to a feature map of one pixel, and pixels that a loader worker makes."""
+
+    @dataclass
+    class Options:
+        pictures: int = option(12, "How many.")
+
+    sample = "noise"
+
+    def read(self, source):
+        return [{"seed": seed, "label": seed % 3} for seed in range(self.options.pictures)]
+
+    def encode(self, row):
+        return Example({"seed": row["seed"], "label": row["label"]})
+
+    def load(self, data, rng):
+        pixels = np.random.RandomState(data["seed"]).rand(1, 5, 5).astype(np.float32)
+        return {
+            "inputs": pixels[..., ::-1].copy() if rng and rng.random() < 0.5 else pixels,
+            "label": data["label"],
+        }
+
+    def build_model(self):
+        blocks = [(nn.Conv2d(width, 4, 3), nn.BatchNorm2d(4), nn.Tanh()) for width in (1, 4)]
+        return nn.Sequential(*blocks[0], *blocks[1], nn.Flatten(), nn.Linear(4, 3))
+
+    def loss(self, output, batch):
+        return functional.cross_entropy(output, batch["label"], reduction="none")

@@ -1,0 +1,27 @@
+import pytest
+import torch
+import transformers
+
+from evenstep.flags import read_config
+from evenstep.tasks import make_task
+from tests.support.jobs import WORDS, write_rows
+from tests.support.launch import evaluate
+
+
+def test_a_long_document_loses_no_target(tiny, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"text": " ".join(WORDS)}, {"text": "sun"}])
+    run = evaluate(
+        tmp_path / "out", "--model", tiny.model("gpt2"), "--eval_data", rows, "--max_length", 6, processes=2
+    ).ok()
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny.model("gpt2"))
+    ids = torch.tensor([[*range(7, 23), 1]])
+    windows = [ids[:, start : start + 6] for start in (0, 5, 10, 15)]
+    total = sum(model(window, labels=window).loss.item() * (window.numel() - 1) for window in windows)
+    assert (run.metrics["targets"], len(run.predictions)) == (17, 2)
+    assert run.predictions[0]["loss"] == pytest.approx(total / 16, rel=1e-5)
+
+
+def test_blocks_of_the_joined_corpus_are_the_rows(tiny):
+    task = make_task(read_config("train", map(str, [*tiny.job("causal-lm"), "--block_size", 4])))
+    blocks = task.regroup([{"text": "sun rain"}, {"text": "hill road boat tree bird lamp"}])
+    assert [block["input_ids"] for block in blocks] == [[7, 8, 1, 9], [10, 11, 12, 13], [14, 1]]
