@@ -31,12 +31,7 @@ def make_loader(inputs: torch.Tensor, labels: torch.Tensor, epoch: int, processe
     )
 
 
-def main() -> None:
-    # Without cpu=True, CPU processes don't join: each trains a copy of its own.
-    accelerator = Accelerator(
-        cpu=not torch.accelerator.is_available(),
-        dataloader_config=DataLoaderConfiguration(even_batches=False),
-    )
+def train(accelerator: Accelerator) -> None:
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 3))
     model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.5))
@@ -51,6 +46,17 @@ def main() -> None:
             optimizer.zero_grad()
             loss = gather_mean(accelerator, losses, weights)  # a 0-d tensor on one process or on many
             accelerator.print(f"epoch {epoch} loss {loss:.6f}")
+
+
+def main() -> None:
+    # Without cpu=True, CPU processes don't join: each trains a copy of its own.
+    accelerator = Accelerator(
+        cpu=not torch.accelerator.is_available(),
+        dataloader_config=DataLoaderConfiguration(even_batches=False),
+    )
+    train(accelerator)
+    # Let go of the DDP wrapper first. If it outlives the process group, gloo can deadlock at the exit.
+    accelerator.free_memory()
     accelerator.end_training()
 
 

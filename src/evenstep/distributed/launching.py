@@ -57,6 +57,7 @@ class Launch:
         try:
             if error is None:  # after an error, waiting for the others would hang and hide it
                 self.accelerator.wait_for_everyone()
+                self.accelerator.free_memory()  # gloo can deadlock if DDP outlives the process group
                 self.accelerator.end_training()
         finally:
             AcceleratorState._reset_state(reset_partial_state=True)
