@@ -9,6 +9,7 @@ if __name__ == "__main__":
     check_flags("eval")  # so that --help and a mistyped flag don't wait for torch
 
 from collections.abc import Sequence
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -70,7 +71,7 @@ def evaluate(module: TaskModule, split: Split, accelerator: Accelerator, backend
     batches = batches_by_length(split.examples, EXAMPLES_PER_GATHER * accelerator.num_processes)
     with (
         backend.evaluating(module, module.rebuild, task.generates) as model,
-        Loader(task, model, split, backend, training=False).shares(batches) as shares,
+        closing(Loader(task, model, split, backend, training=False).shares(batches)) as shares,
         Bar("Evaluating", len(split.examples), "example") as bar,
     ):
         for share in shares:
@@ -84,12 +85,10 @@ def evaluate(module: TaskModule, split: Split, accelerator: Accelerator, backend
             # gather_for_metrics trims only for a prepared loader. Here padding and filler have the id -1.
             real = ids >= 0
             # Predictions differ in length, so they travel as Python objects.
-            predicted, tokens = zip(*from_everyone(accelerator, (predictions, sum(share.tokens))))
+            by_process = from_everyone(accelerator, (predictions, sum(share.tokens)))
 
             if accelerator.is_main_process:
-                evaluation.add(
-                    ids[real], {name: loss[real] for name, loss in losses.items()}, predicted, tokens
-                )
+                evaluation.add(ids[real], {name: losses[name][real] for name in losses}, by_process)
             bar.advance(len(share.batch.examples))
     return_freed_memory()
     evaluation.metrics = on_main(accelerator, lambda: evaluation.summarize(task))

@@ -12,18 +12,13 @@ if __name__ == "__main__":
 
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
-from accelerate import Accelerator
-from accelerate.utils import (
-    DistributedDataParallelKwargs,
-    GradientAccumulationPlugin,
-    send_to_device,
-    set_seed,
-)
+from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate.utils import GradientAccumulationPlugin, send_to_device, set_seed
 from evenstep.eval import evaluate
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -39,6 +34,7 @@ from evenstep.distributed.gathering import gather_numbers
 from evenstep.distributed.launching import Launch
 from evenstep.distributed.pace import Pace
 from evenstep.distributed.process import catching_signals, clean_exit
+from evenstep.errors import UserError
 from evenstep.module import build_module, remember_buffers, train_mode
 from evenstep.reporting.overview import show_start
 from evenstep.reporting.terminal import Bar, show_messages
@@ -74,6 +70,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 def make_optimizer(model: nn.Module, config: Config, fused: bool) -> Optimizer:
     """A group's `lr` is its peak rate, which the scheduler multiplies."""
     trained = [weight for weight in model.parameters() if weight.requires_grad]
+    if not trained:
+        raise UserError("The model has no parameter to train. Check what `build_model` freezes.")
     groups = [
         {"params": [weight for weight in trained if weight.ndim > 1], "weight_decay": config.weight_decay},
         {"params": [weight for weight in trained if weight.ndim <= 1], "weight_decay": 0.0},
@@ -113,13 +111,11 @@ def train(config: Config, accelerator: Accelerator, backend: Backend) -> None:
             return
         progress = run.resume()
         show_start(task, backend, train_split, eval_split, loader.planner)
-        batches = (
-            () if progress.stopped_early else train_split.batches(config, progress.step, progress.position)
-        )
+        batches = train_split.batches(config, progress.step, progress.position)
 
         with (
             catching_signals() as caught,
-            loader.shares(batches, pace.speeds) as shares,
+            closing(loader.shares(() if progress.stopped_early else batches, pace.speeds)) as shares,
             Bar("Training", total_steps, "step", progress.step) as bar,
         ):
             for share in pace.timed(shares):
@@ -128,10 +124,7 @@ def train(config: Config, accelerator: Accelerator, backend: Backend) -> None:
                 progress.advance(share.batch.position, skipped)
 
                 # One process gets a signal or sees the timer first, but all must act in the same step.
-                own = {
-                    "signal": caught.signal,
-                    "save": run.minutes_unsaved >= (config.save_minutes or math.inf),
-                }
+                own = {"signal": caught.signal, "save": run.is_time_to_save()}
                 everyone = gather_numbers(accelerator, own | pace.measure(share.tokens))
                 signal, values = int(max(everyone["signal"])), values | pace.end_step(everyone)
 
@@ -145,11 +138,9 @@ def train(config: Config, accelerator: Accelerator, backend: Backend) -> None:
                     run.log_evaluation(progress.step, metrics)
                     progress.track_best(metrics, task)
 
-                ending, is_best = (
-                    signal or is_last or progress.stopped_early,
-                    progress.best_step == progress.step,
-                )
-                if ending or is_best or any(everyone["save"]) or is_due(config.save_steps, progress.step):
+                save_is_due = any(everyone["save"]) or is_due(config.save_steps, progress.step)
+                ending = signal or is_last or progress.stopped_early
+                if save_is_due or ending or progress.best_step == progress.step:
                     run.save(progress)
                 if signal:
                     raise run.stopped_by(signal, progress.step)

@@ -10,6 +10,7 @@ import math
 import statistics
 import time
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -35,7 +36,7 @@ def nothing(*args: Any, **kwargs: Any) -> None:
 # The fast path, a workload, and the name and value that switch it off.
 TRIALS: list[tuple[str, str, str, Any]] = [
     ("Packing", "sst2", "tasks.shared.text.probe_packing", nothing),
-    ("First tokens only", "sst2", "tasks.text_classification.probe_spared_linears", nothing),
+    ("First tokens only", "sst2", "tasks.text_classification.probe_first_token", nothing),
     ("Attention by example", "wikitext", "fast.packing.LONG_ENOUGH_TO_SPLIT", math.inf),
     ("The chunked LM head", "wikitext", "tasks.shared.next_token.head_is_plain", nothing),
     ("Blocks of the vocabulary", "wikitext-eval", "fast.lm_head.LOGITS_IN_A_BLOCK", math.inf),
@@ -49,7 +50,7 @@ def step_seconds(config: Config, backend: Backend, role: str) -> Iterator[float]
     model, optimizer = accelerator.prepare(module, make_optimizer(module, config, fused=True))
     scheduler = make_scheduler(optimizer, config, config.max_steps)
     loader = Loader(task, module, split, backend, training=role == "train")
-    with loader.shares(split.batches(config, 0, None)) as shares:
+    with closing(loader.shares(split.batches(config, 0, None))) as shares:
         for done, share in enumerate(shares):
             began = time.perf_counter()
             if role == "train":

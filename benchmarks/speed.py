@@ -114,8 +114,10 @@ def multiplications(task: Task, examples: Examples) -> int:
     in_layers = sum(
         w.numel() for name, w in model.named_parameters() if w.ndim == 2 and re.search(r"\.\d+\.", name)
     )
-    if hasattr(task, "spared_linears"):
-        at_targets = sum(stack_of(model).get_parameter(f"{n}.weight").numel() for n in task.spared_linears)
+    if hasattr(task, "first_token_linears"):
+        at_targets = sum(
+            stack_of(model).get_parameter(f"{n}.weight").numel() for n in task.first_token_linears
+        )
         in_layers -= at_targets
     else:
         at_targets = model.get_output_embeddings().weight.numel()

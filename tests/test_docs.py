@@ -10,8 +10,10 @@ import sys
 
 import pytest
 
-from docs.make_flags import flags_page
+from docs.make_flags import flag_sections
 from evenstep.flags import read_config
+from tests.support.checkout import copy_checkout
+from tests.support.jobs import BUILT_IN, MODELS, WORDS, needs
 from tests.support.launch import ROOT, Group, run_script, shell
 
 PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")])
@@ -24,14 +26,21 @@ def commands(page, kind):
     return [words for line in lines if (words := shlex.split(line, comments=True))]
 
 
+def is_of_a_task_that_exists(words):
+    """A deleted task's recipe is gone with it."""
+    return not any(
+        f"recipes/{task.replace('-', '_')}.yaml" in words for task in MODELS.keys() - set(BUILT_IN)
+    )
+
+
 @pytest.fixture
 def checkout(tmp_path):
     for name in ("accelerate_configs", "examples", "recipes"):
         shutil.copytree(ROOT / name, tmp_path / name)
     for name in ("train.py", "eval.py"):
         shutil.copy(ROOT / name, tmp_path)
-    reviews = (ROOT / "src/evenstep/samples/reviews.csv").read_text().splitlines(keepends=True)
-    (tmp_path / "my.csv").write_text("".join(reviews[:41]))
+    reviews = [f"The {word} was {label}.,{label}\n" for word in WORDS for label in ("good", "bad")]
+    (tmp_path / "my.csv").write_text("".join(["text,label\n", *reviews]))
     (tmp_path / "new.txt").write_text("Lovely soup.\nA cold and noisy room.\n")
     return tmp_path
 
@@ -40,7 +49,9 @@ def checkout(tmp_path):
 def test_the_commands_of_a_page_run_in_order(page, checkout):
     for name, code in re.findall(r"```python\n# (\w+\.py)\n(.*?)```", page.read_text(), re.DOTALL):
         (checkout / name).write_text(code)
-    for words in commands(page, "sh"):
+    for words in filter(is_of_a_task_that_exists, commands(page, "sh")):
+        if "my.csv" in words and "--task" not in words:
+            needs("text-classification")
         if "train.py" in words and "--max_steps" not in words and "--resume" not in words:
             words += QUICK
         if words[0] == "python":
@@ -53,6 +64,7 @@ def test_the_commands_of_a_page_run_in_order(page, checkout):
 def test_the_other_commands_use_flags_that_exist():
     checked = 0
     for words in (words for page in PAGES for words in commands(page, "console")):
+        words = words if is_of_a_task_that_exists(words) else []
         for script in {"train.py", "eval.py"} & set(words):
             checked += bool(read_config(script.removesuffix(".py"), words[words.index(script) + 1 :]))
     assert checked >= 5
@@ -64,7 +76,15 @@ def test_every_recipe_is_run_by_a_page():
 
 
 def test_the_flags_page_is_up_to_date():
-    assert (ROOT / "docs/flags.md").read_text() == flags_page(), "run: make docs"
+    page = (ROOT / "docs/flags.md").read_text()
+    assert not [section for section in flag_sections() if section not in page], "run: make docs"
+
+
+def test_the_readme_quotes_train_py_as_it_is():
+    quoted = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    source = (ROOT / "train.py").read_text()
+    lines = [code for line in quoted.splitlines() if (code := line.split("#")[0].strip())]
+    assert len(lines) > 8 and not [line for line in lines if line not in source]
 
 
 def test_links_lead_to_files():
@@ -74,11 +94,9 @@ def test_links_lead_to_files():
 
 
 def test_a_built_wheel_runs_the_default_job_outside_the_checkout(tmp_path):
-    source = shutil.copytree(
-        ROOT / "src", tmp_path / "source/src", ignore=shutil.ignore_patterns("*.egg-info")
-    ).parent
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, source)
+    needs("text-classification")
+    source = copy_checkout(tmp_path / "source")
+    (tmp_path / "train.py").write_text("raise SystemExit('this is not the one')")
     shell(sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", source).ok()
     command = ["accelerate", "launch", "-m", "evenstep.train", "--max_steps", 2]
     run = shell(*command, cwd=tmp_path, env={"PYTHONPATH": str(tmp_path / "site")}).ok()

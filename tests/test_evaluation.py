@@ -144,7 +144,8 @@ def test_a_named_loss_that_only_some_batches_have_is_gathered(tmp_path):
         "    def predict(self, model, output, batch): return output.sum(1) * 0\n"
         "    def loss(self, output, batch):\n"
         "        is_long = ((batch['inputs'] != 0).sum(1) > 17).float()\n"
-        "        return {'main': super().loss(output, batch)} | ({'long': is_long} if is_long.any() else {})\n"
+        "        extra = {'long': is_long} if is_long.any() else {}\n"
+        "        return {'main': super().loss(output, batch)} | extra\n"
     )
     flags = ["--task", f"{tmp_path}/task.py:Sometimes", "--eval_data", "all", "--max_steps", 1]
     run = train(tmp_path / "run", *flags).ok()

@@ -9,46 +9,30 @@ Affects = Literal["rows", "examples", "training", "length", "scores", "speed", "
 
 rows      which rows are read. --resume compares the rows themselves, so their files may move.
 examples  how rows are encoded, or the model is built. The cache is keyed by it; --resume refuses a change.
-training  the weights. --resume refuses a change.
-length    the number of steps. --resume allows more.
+training  the weights. --resume refuses a change. eval.py has no such flag, unless it says `in_eval`.
+length    the number of steps. --resume allows more. Not in eval.py either.
 scores    the evaluations. --resume refuses a change only if they choose the best model.
 speed     how the device computes. --resume allows a change, and eval.py doesn't take it over from a run.
-output    what is logged and saved. --resume allows a change.
+output    what is logged and saved. --resume allows a change. Not in eval.py either.
 """
 
 
 class About(NamedTuple):
-    """What is known of a flag besides its type and its default. See `option`."""
+    """What is known of a flag besides its type and its default."""
 
     help: str = ""
-    least: float | None = None
+    least: float | None = None  # a number lies from `least` up to `below`
     below: float | None = None
-    among: tuple[str, ...] = ()
-    affects: Affects = "examples"
-    in_eval: bool = True
-    with_model: bool | None = None
+    among: tuple[str, ...] = ()  # the words that a list may hold
+    affects: Affects = "examples"  # the default is always safe
+    in_eval: bool = True  # whether eval.py has the flag too
+    with_model: bool | None = None  # whether model/ remembers the value; unset, it does for a task's option
 
 
-def option(
-    default: Any,
-    help: str,
-    *,
-    least: float | None = None,
-    below: float | None = None,
-    among: tuple[str, ...] = (),
-    affects: Affects = "examples",
-    in_eval: bool | None = None,
-    with_model: bool | None = None,
-) -> Any:
-    """A dataclass field that becomes a flag: a number from `least` up to `below`, or words from `among`.
-
-    The default of `affects` is always safe. `in_eval` is whether eval.py has the flag; unset, it has those
-    that affect rows, examples or scores. `with_model` is whether model/ remembers the value; unset, it
-    remembers the task's own options.
-    """
-    in_eval = affects in ("rows", "examples", "scores") if in_eval is None else in_eval
-    metadata = About(help, least, below, among, affects, in_eval, with_model)._asdict()
-    return field(default=default, metadata=metadata)
+def option(default: Any, help: str, **details: Any) -> Any:
+    """A dataclass field that becomes a flag. `details` are the fields of `About`."""
+    details.setdefault("in_eval", details.get("affects") not in ("training", "length", "output"))
+    return field(default=default, metadata=About(help, **details)._asdict())
 
 
 def about(flag: Field) -> About:
@@ -59,22 +43,20 @@ def about(flag: Field) -> About:
 class JobFlags:
     task: str = option(
         "",
-        "A built-in task, or path/to/file.py:Class. Unset: the default task; in eval.py, the model's.",
+        "A built-in task or file.py:Class. Unset: the default one; in eval.py, the model's.",
         with_model=True,
     )
     model: str | None = option(
-        None, "A Hub name, model folder or run folder. Unset: the task's.", affects="training", in_eval=True
+        None,
+        "A Hub name, a model folder or a run folder. Unset: the task's default.",
+        affects="training",
+        in_eval=True,
     )
     output_dir: str | None = option(
         None, "The run folder. Unset: a new folder under runs/.", affects="output", in_eval=True
     )
     seed: int = option(
-        42,
-        "Decides new weights, the order of rows and dropout.",
-        least=0,
-        below=2**32,
-        affects="training",
-        in_eval=True,
+        42, "Of new weights, row order and dropout.", least=0, below=2**32, affects="training", in_eval=True
     )
     from_scratch: bool = option(
         False, "Take the model's architecture and tokenizer, but not its weights.", affects="training"
@@ -86,11 +68,13 @@ class DataFlags:
     train_data: str | None = option(
         None, "A file, folder, glob or Hub data set. Unset: the task's bundled sample.", affects="rows"
     )
-    eval_data: str | None = option(
-        None, "Like --train_data. Unset: some of the training rows are held out.", affects="rows"
+    eval_data: str | None = option(None, "Like --train_data. Unset: rows are held out.", affects="rows")
+    train_targets: str | None = option(
+        None, "A file whose line n is the target of line n of --train_data.", affects="rows"
     )
-    train_targets: str | None = option(None, "Line n is the label of line n of --train_data.", affects="rows")
-    eval_targets: str | None = option(None, "Line n is the label of line n of --eval_data.", affects="rows")
+    eval_targets: str | None = option(
+        None, "A file whose line n is the target of line n of --eval_data.", affects="rows"
+    )
     eval_share: float = option(0.1, "The fraction held out when there is no --eval_data.", least=0, below=1)
     text_column: str | None = option(None, "The input column: a name, a dotted path or a position from 0.")
     text_pair_column: str | None = option(None, "The second text of a pair.")
@@ -99,7 +83,7 @@ class DataFlags:
         None, "The label or target column. Several, joined by commas, give a row several values."
     )
     label_separator: str | None = option(
-        None, "What parts the labels in a cell, such as '|'.", with_model=True
+        None, "What separates several labels in one cell, such as '|'.", with_model=True
     )
     labels: list[str] | None = option(None, "The classes, in order. Unset: from the data or the model.")
     problem_type: (
@@ -120,8 +104,12 @@ class ReadingFlags:
         None, "What a text file holds.", affects="rows"
     )
     encoding: str | None = option(None, "The files' encoding, such as utf-8 or cp1251.", affects="rows")
-    delimiter: str | None = option(None, "comma, semicolon, tab, pipe, or the character.", affects="rows")
-    quoting: Literal["csv", "none"] | None = option(None, "Whether quotes wrap cells.", affects="rows")
+    delimiter: str | None = option(
+        None, "comma, semicolon, tab, pipe, or the character itself.", affects="rows"
+    )
+    quoting: Literal["csv", "none"] | None = option(
+        None, "csv: quotes wrap cells. none: quotes are text.", affects="rows"
+    )
     header: bool | None = option(None, "Whether a table's first row names its columns.", affects="rows")
     skip_rows: int | None = option(None, "Lines to pass over at the top of a table.", least=0, affects="rows")
     sheet: str | None = option(None, "The sheet of an .xlsx file.", affects="rows")
@@ -141,14 +129,18 @@ class OptimizingFlags:
     max_steps: int = option(-1, "Steps to train for; -1 leaves it to the epochs.", least=-1, affects="length")
     learning_rate: float = option(5e-5, "The peak learning rate.", least=0, affects="training")
     optim: Literal["adamw", "sgd"] = option("adamw", "The optimizer.", affects="training")
-    weight_decay: float = option(0.0, "For matrices, not biases and norms.", least=0, affects="training")
+    weight_decay: float = option(
+        0.0, "Applies to matrices, not to biases and norms.", least=0, affects="training"
+    )
     warmup_steps: float = option(
         0, "Steps or, below 1, a fraction of all steps.", least=0, affects="training"
     )
     lr_scheduler_type: Literal[
         "linear", "cosine", "polynomial", "inverse_sqrt", "constant", "constant_with_warmup"
     ] = option("linear", "How the learning rate changes.", affects="training")
-    max_grad_norm: float = option(1.0, "The norm to clip to; 0 for no clipping.", least=0, affects="training")
+    max_grad_norm: float = option(
+        1.0, "Clip the gradient to this norm; 0 turns clipping off.", least=0, affects="training"
+    )
     dropout: float | None = option(
         None, "Set every dropout rate. Unset: the model's own.", least=0, below=1, affects="training"
     )
@@ -158,9 +150,13 @@ class OptimizingFlags:
     lora_target_modules: list[str] | None = option(
         None, "Layers that get adapters. Unset: all linear ones.", affects="training"
     )
-    load_best_model_at_end: bool = option(False, "Save the best model, not the last one.", affects="training")
+    load_best_model_at_end: bool = option(
+        False, "Save the model that evaluated best, not the last one.", affects="training"
+    )
     metric_for_best_model: str = option("loss", "The metric that decides which is best.", affects="training")
-    greater_is_better: bool | None = option(None, "Unset: false for losses and errors.", affects="training")
+    greater_is_better: bool | None = option(
+        None, "Unset: false for losses and errors, true for the rest.", affects="training"
+    )
     early_stopping_patience: int | None = option(
         None, "Stop after this many evaluations with no new best; keep the best.", least=1, affects="training"
     )
@@ -170,17 +166,15 @@ class OptimizingFlags:
 class GeneratingFlags:
     num_beams: int = option(1, "Beams to search; 1 is greedy.", least=1, affects="scores", with_model=True)
     max_new_tokens: int = option(
-        128,
-        "Most tokens to generate; 0 evaluates the loss alone.",
-        least=0,
-        affects="scores",
-        with_model=True,
+        128, "Most tokens to generate; 0 for the loss alone.", least=0, affects="scores", with_model=True
     )
 
 
 @dataclass
 class RunningFlags:
-    resume: bool = option(False, "Continue the run in --output_dir, or else start it.", affects="output")
+    resume: bool = option(
+        False, "Continue the run in --output_dir, or start it if there is none.", affects="output"
+    )
     check: bool = option(False, "Look for mistakes in the data and task; train nothing.", affects="output")
     logging_steps: int = option(
         10, "Log every this many steps, and the first and the last.", least=1, affects="output"
@@ -195,7 +189,9 @@ class RunningFlags:
     metrics: list[str] | None = option(
         None, "More metrics: names, or paths of evaluate modules.", affects="output", in_eval=True
     )
-    report_to: list[str] | None = option(None, "Trackers, or none. Unset: tensorboard.", affects="output")
+    report_to: list[str] | None = option(
+        None, "Accelerate trackers, or none. Unset: tensorboard.", affects="output"
+    )
 
 
 @dataclass
@@ -203,25 +199,29 @@ class HardwareFlags:
     """These change how long a run takes. A run may be resumed with other values."""
 
     mixed_precision: Literal["no", "bf16", "fp16"] | None = option(
-        None, "16-bit products over float32 weights. Unset: the launcher's.", affects="speed", in_eval=True
+        None, "Compute in 16 bits over float32 weights. Unset: what the launcher says.", affects="speed"
     )
-    tf32: bool = option(False, "Let NVIDIA GPUs multiply float32 in TF32.", affects="speed", in_eval=True)
+    tf32: bool = option(False, "Let NVIDIA GPUs multiply float32 in TF32.", affects="speed")
     max_micro_batch_size: int | None = option(
-        None, "Most examples in one forward pass.", least=1, affects="speed", in_eval=True
+        None, "Most examples in one forward pass.", least=1, affects="speed"
     )
-    gradient_checkpointing: bool = option(False, "Recompute activations, to save memory.", affects="speed")
-    balance: Literal["even", "speed"] = option("even", "speed gives a faster process more.", affects="speed")
-    fast_paths: bool = option(
-        True,
-        "Skip padding and unused outputs, where a probe finds that exact.",
-        affects="speed",
-        in_eval=True,
+    gradient_checkpointing: bool = option(
+        False, "Recompute activations: less memory, more time.", affects="speed", in_eval=False
     )
-    torch_compile: bool = option(False, "Compile the model, and pad to a few fixed shapes.", affects="speed")
+    balance: Literal["even", "speed"] = option(
+        "even", "speed gives a faster process more of each step.", affects="speed", in_eval=False
+    )
+    fast_paths: bool = option(True, "Skip padding and unused outputs, where that is exact.", affects="speed")
+    torch_compile: bool = option(
+        False, "Compile the model, and pad to a few fixed shapes.", affects="speed", in_eval=False
+    )
     dataloader_num_workers: int | None = option(
-        None, "Processes that prepare batches ahead. Unset: up to 4.", least=0, affects="speed", in_eval=True
+        None,
+        "Processes that prepare batches ahead. Unset: up to 4, on spare cores.",
+        least=0,
+        affects="speed",
     )
-    ddp_timeout: int = option(1800, "Seconds to wait for the others.", least=1, affects="speed", in_eval=True)
+    ddp_timeout: int = option(1800, "Seconds that a process waits for the others.", least=1, affects="speed")
 
 
 GROUPS = (JobFlags, DataFlags, ReadingFlags, OptimizingFlags, GeneratingFlags, RunningFlags, HardwareFlags)

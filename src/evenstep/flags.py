@@ -42,13 +42,11 @@ TRAINER_FLAGS = {
 
 def check_flags(script: Script) -> None:
     """Answer --help and refuse a bad flag. The scripts call this before they import torch."""
-    with clean_exit():
-        parse_flags(script, sys.argv[1:])
     beside, installed = Path(sys.argv[0]).resolve().parent / "src/evenstep", Path(__file__).resolve().parent
     if beside.is_dir() and beside != installed and is_first():
-        logger.warning(
-            f"Warning: {installed} is in use, so edits in {beside} do nothing. Run: pip install -e ."
-        )
+        print(f"Warning: edits in {beside} do nothing, since {installed} is in use. Run: pip install -e .")
+    with clean_exit():
+        parse_flags(script, sys.argv[1:])
 
 
 def read_config(script: Script, argv: Sequence[str] | None = None) -> Config:
@@ -58,11 +56,9 @@ def read_config(script: Script, argv: Sequence[str] | None = None) -> Config:
 
         config.task = infer_task(str(config.model))
     options = options_of(task_class(config.task))
-    own = {
-        flag.name: config.task_flags[flag.name] for flag in fields(options) if flag.name in config.task_flags
-    }
+    own = config.task_flags.keys() & {flag.name for flag in fields(options)}
     try:
-        config.options = vars(options(**own))
+        config.options = vars(options(**{name: config.task_flags[name] for name in own}))
     except TypeError as error:
         raise UserError(f"The task needs a flag that wasn't given: {error}") from error
     for name in config.task_flags.keys() - dir(config):  # any task may read config.prefix and the like
@@ -90,7 +86,7 @@ def parse_flags(script: Script, argv: list[str]) -> Config:
     kept = {name: value for name, value in remembered.items() if name in usable and name not in given}
     forget_superseded(script, kept, given)
     defaults = {name: flag.default for name, flag in flags.items() if flag.default is not MISSING}
-    values = defaults | {"task": task} | kept | given
+    values: dict[str, Any] = defaults | {"task": task} | kept | given
     shared = {name: values.pop(name) for name in SHARED_FLAGS}
     return settled(script, Config(**shared, task_flags=values, known=known, inherited=frozenset(kept)))
 
@@ -101,9 +97,8 @@ def peek(argv: list[str]) -> dict[str, Any]:
     for name in ("config", "task", "model", "output_dir"):
         parser.add_argument(f"--{name}", nargs="?")
     parser.add_argument("--resume", nargs="?", const=True, type=lambda word: word.lower() in ("true", "yes"))
-    return {
-        name: value for name, value in vars(parser.parse_known_args(argv)[0]).items() if value is not None
-    }
+    found, _ = parser.parse_known_args(argv)
+    return {name: value for name, value in vars(found).items() if value is not None}
 
 
 def recall(script: Script, early: dict[str, Any]) -> dict[str, Any]:
@@ -195,12 +190,11 @@ class Parser(jsonargparse.ArgumentParser):
 
 def make_parser(script: Script, task: str) -> tuple[Parser, dict[str, Field]]:
     """The parser, and the flags of both scripts. Of options with one name, the chosen task's wins."""
+    tasks = [name + " (default)" * (name == DEFAULT_TASK) for name in BUILT_IN_TASKS]
     parser = Parser(
         prog=f"{script}.py",
         usage=f"accelerate launch {script}.py [--config FILE] [flags]",
-        description="\n  ".join(
-            ["Built-in tasks:", *(n + " (default)" * (n == DEFAULT_TASK) for n in BUILT_IN_TASKS)]
-        ),
+        description="\n  ".join(["Built-in tasks:", *tasks]),
         formatter_class=Help,
     )
     parser.allow_abbrev = False
@@ -251,11 +245,8 @@ def parse_text(value: Any) -> str:
 
 def parse_yaml_values(parser: Parser, values: dict[str, Any]) -> dict[str, Any]:
     takes_many = {action.dest for action in parser._actions if action.nargs == "+"}
-    values = {
-        name: [value] if name in takes_many and not isinstance(value, list) else value
-        for name, value in values.items()
-        if value is not None
-    }
+    values = {name: value for name, value in values.items() if value is not None}
+    values |= {name: [values[name]] for name in takes_many & values.keys() if type(values[name]) is not list}
     return parser.parse_object(values, defaults=False).as_dict()
 
 
@@ -280,6 +271,5 @@ def refuse_unknown(names: Iterable[str], known: Collection[str], everywhere: Col
         if name in everywhere:
             raise UserError(f"--{name} is a flag of train.py, not of eval.py: leave it out.")
         near = difflib.get_close_matches(str(name), known, n=1)
-        raise UserError(
-            f"There is no flag --{name}. " + (f"Did you mean --{near[0]}?" if near else "See --help.")
-        )
+        advice = f"Did you mean --{near[0]}?" if near else "See --help."
+        raise UserError(f"There is no flag --{name}. {advice}")

@@ -83,20 +83,18 @@ def build_on_cpu(task: Task) -> TaskModule:
     """The weights are the same on every process, since all draw from the same seed."""
     torch.manual_seed(task.config.seed)
     model = task.build_model()
-    for wrapper in (
-        part for part in model.modules() if isinstance(part, nn.DataParallel | DistributedDataParallel)
-    ):
-        raise UserError(
-            f"The model is already wrapped in nn.{type(wrapper).__name__}, which returns a loss for each GPU "
-            "and fights with the launcher's processes. Return the plain model from `build_model`."
-        )
+    for part in model.modules():
+        if isinstance(part, nn.DataParallel | DistributedDataParallel):
+            raise UserError(
+                f"The model is already wrapped in nn.{type(part).__name__}, which returns a loss for each "
+                "GPU and fights with the launcher's processes. Return the plain model from `build_model`."
+            )
+        if isinstance(part, _BatchNorm):
+            part.forward = partial(normalize_any_batch, part, part.forward)  # type: ignore[method-assign]
     if task.config.model:
         task.restore(model, Path(model_source(task.config.model)))
     if task.config.dropout is not None:
         set_dropout(model, task.config.dropout)
-    for part in model.modules():
-        if isinstance(part, _BatchNorm):
-            part.forward = partial(normalize_any_batch, part, part.forward)  # type: ignore[method-assign]
     return TaskModule(task, model)
 
 
@@ -117,9 +115,7 @@ def normalize_any_batch(norm: _BatchNorm, plain: Callable[[Tensor], Tensor], val
     if not norm.training or values.numel() > values.shape[1]:
         return plain(values)
     # Copies, since the next micro-batch updates the statistics in place.
-    mean, variance = (
-        None if kept is None else kept.clone() for kept in (norm.running_mean, norm.running_var)
-    )
+    mean, variance = (None if x is None else x.clone() for x in (norm.running_mean, norm.running_var))
     return nn.functional.batch_norm(values, mean, variance, norm.weight, norm.bias, eps=norm.eps)
 
 
@@ -132,7 +128,7 @@ def train_mode(module: nn.Module) -> None:
 
 
 def remember_buffers(module: nn.Module) -> Callable[[], None]:
-    """A way back to BatchNorm's statistics as they are now, for a step that is redone or skipped."""
+    """Returns a function that restores BatchNorm's statistics, for a step that is retried or skipped."""
     norms = [part for part in module.modules() if isinstance(part, _BatchNorm)]
     kept = [(buffer, buffer.clone()) for norm in norms for buffer in norm.buffers()]
 

@@ -79,9 +79,9 @@ class Planner:
         """This process's micro-batches: at least one, and the smallest last."""
         order = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
         if self.shapes or self.lockstep:
-            return self._deal_rounds(order, lengths, process)
-        share_out = self._deal_greedily if self.packed else self._split_by_length
-        shares = share_out([lengths[i] for i in order], speeds or [1.0] * self.processes)
+            return self._plan_in_lockstep(order, lengths, process)
+        split = self._split_greedily if self.packed else self._split_by_length
+        shares = split([lengths[i] for i in order], speeds or [1.0] * self.processes)
         return self.cut([order[i] for i in shares[process]], lengths)
 
     def cut(self, share: Sequence[int], lengths: Sequence[int]) -> list[Cut]:
@@ -95,23 +95,20 @@ class Planner:
         """The positions computed for one micro-batch, padding included."""
         return sum(lengths) if self.packed else len(lengths) * max(lengths, default=0)
 
-    def _deal_rounds(self, order: list[int], lengths: Sequence[int], process: int) -> list[Cut]:
-        """Cut the whole batch into rounds, and deal each round's examples to the processes in turn."""
+    def _plan_in_lockstep(self, order: list[int], lengths: Sequence[int], process: int) -> list[Cut]:
+        """Group the whole batch, and split each group among the processes, so that all run as many passes."""
         if self.shapes is None:
-            hands = [
-                group[process :: self.processes] for group in self._group(order, lengths, self.processes)
-            ]
-            return [Cut(hand, max(len(hand), 1)) for hand in hands]
-        cuts, per_round = [], self.shapes.size * self.processes
-        for start in range(0, len(order), per_round):
+            own = [group[process :: self.processes] for group in self._group(order, lengths, self.processes)]
+            return [Cut(members, max(len(members), 1)) for members in own]
+        cuts, per_pass = [], self.shapes.size * self.processes
+        for start in range(0, len(order), per_pass):
             longest = lengths[order[start]]
             length = next((allowed for allowed in self.shapes.lengths if allowed >= longest), longest)
-            cuts.append(
-                Cut(order[start + process : start + per_round : self.processes], self.shapes.size, length)
-            )
+            members = order[start + process : start + per_pass : self.processes]
+            cuts.append(Cut(members, self.shapes.size, length))
         return cuts
 
-    def _deal_greedily(self, lengths: list[int], speeds: Sequence[float]) -> list[Sequence[int]]:
+    def _split_greedily(self, lengths: list[int], speeds: Sequence[float]) -> list[Sequence[int]]:
         """Without padding only the sums matter: give each example to the process that is free first."""
         shares: list[list[int]] = [[] for _ in speeds]
         busy = [(0.0, -speed, process) for process, speed in enumerate(speeds)]

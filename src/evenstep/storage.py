@@ -71,9 +71,7 @@ def model_source(model: str) -> str:
     if not (folder / "run.json").is_file():
         return model
     if not (folder / "model").is_dir():
-        raise UserError(
-            f"The run in {folder} has no model yet. Finish it: train.py --resume --output_dir {folder}"
-        )
+        raise UserError(f"The run has no model yet. Finish it: train.py --resume --output_dir {folder}")
     return str(folder / "model")
 
 

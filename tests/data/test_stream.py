@@ -46,8 +46,8 @@ def test_a_position_leads_on_without_reading_from_the_start(tiny, tmp_path):
     rows = [{"text": " ".join(WORDS[(n >> shift) % 16] for shift in (0, 4, 8))} for n in range(4000)]
     data = write_rows(tmp_path / "rows.jsonl", rows)
     config = Config(
-        own_task("LanguageModel"),
-        str(tiny.model("gpt2")),
+        task=own_task("LanguageModel"),
+        model=str(tiny.model("gpt2")),
         train_data=str(data),
         streaming=True,
         shuffle_rows=500,

@@ -9,7 +9,7 @@ import transformers
 from torch.nn import functional
 
 from evenstep.fast import lm_head
-from evenstep.fast.first_token import only_at, probe_spared_linears
+from evenstep.fast.first_token import only_at, probe_first_token
 from evenstep.fast.gelu import AnyShapeGELU, use_any_shape_gelu
 from evenstep.fast.packing import Packing, probe_packing
 from tests.support import faults
@@ -165,7 +165,7 @@ def test_the_gelu_for_any_shape_is_the_same_function():
 @pytest.mark.parametrize("kind", ["bert", "distilbert", "roberta", "electra"])
 def test_a_last_layer_on_first_tokens_gives_the_same_outputs_and_gradients(kind):
     model = build(kind, "SequenceClassification")
-    names, ids = probe_spared_linears(model), torch.randint(2, 50, (3, 11))
+    names, ids = probe_first_token(model), torch.randint(2, 50, (3, 11))
     assert len(names) == 4  # all but the key's and the value's
     with only_at(torch.tensor([0, 11, 22]), model, names):
         spared = with_gradients(model(ids).logits, model)
@@ -177,13 +177,13 @@ def test_a_model_that_needs_its_other_tokens_is_spared_nothing(kind):
     model = build(kind.split()[0], "SequenceClassification")
     if "mean" in kind:
         model.bert.pooler.register_forward_pre_hook(lambda module, args: args[0].mean(dim=1, keepdim=True))
-    assert probe_spared_linears(model) == []
+    assert probe_first_token(model) == []
 
 
 def test_the_probes_leave_sparse_attention_as_it_is():
     model = build("big_bird", "SequenceClassification", bos_token_id=2, eos_token_id=3, sep_token_id=4)
     probe_packing(model, 64, causal=False, on_cpu=True)
-    probe_spared_linears(model)
+    probe_first_token(model)
     assert model.bert.attention_type == "block_sparse"
 
 
@@ -191,7 +191,7 @@ def test_an_adapter_on_the_values_is_not_spared_while_it_is_still_zero():
     peft = pytest.importorskip("peft")
     model = build("bert", "SequenceClassification")
     peft.get_peft_model(model, peft.LoraConfig(target_modules=["query", "value"]))
-    names = probe_spared_linears(model.eval())
+    names = probe_first_token(model.eval())
     assert any("query.lora_A" in name for name in names) and not any("value" in name for name in names)
 
 

@@ -2,10 +2,11 @@
 
 import re
 import shutil
+import subprocess
 
 from tests.support.launch import ROOT
 
-NOT_COPIED = shutil.ignore_patterns(".*", "__pycache__", "runs", "build", "dist", "fixtures")
+NOT_COPIED = shutil.ignore_patterns(".git", ".venv", ".*_cache", "__pycache__", "runs", "build", "dist")
 
 
 def copy_checkout(folder):
@@ -16,3 +17,16 @@ def block_under(title, kind):
     """The first code block of this kind under a heading of docs/editing.md."""
     section = (ROOT / "docs/editing.md").read_text().split(f"\n## {title}\n")[1].split("\n## ")[0]
     return re.search(rf"```{kind}\n(.*?)```", section, re.DOTALL)[1]
+
+
+def edited_checkout(folder, *titles):
+    """A copy with the diffs under these headings applied."""
+    copy_checkout(folder)
+    for title in titles:
+        subprocess.run(["git", "apply"], input=block_under(title, "diff"), text=True, cwd=folder, check=True)
+    return folder
+
+
+def replace_in(path, old, new):
+    assert path.read_text().count(old) == 1, old
+    path.write_text(path.read_text().replace(old, new))

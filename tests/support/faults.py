@@ -1,12 +1,13 @@
 """Hooks for `launch.Group`: each runs in the launched process, and plants one fault there."""
 
+import importlib
 import os
 import resource
 import signal
+import sys
 import time
 from functools import partial
 
-import evenstep.train
 import torch
 
 from evenstep.module import TaskModule
@@ -29,14 +30,27 @@ def rank():
     return int(os.environ.get("RANK", 0))
 
 
+def train_py():
+    """Looked up late, since `use_checkout` may have replaced it."""
+    return importlib.import_module("evenstep.train")
+
+
+@hook
+def use_checkout(folder):
+    """Run an edited copy of the project in place of the installed one."""
+    sys.path.insert(0, f"{folder}/src")
+    for name in [name for name in sys.modules if name.split(".")[0] == "evenstep"]:
+        del sys.modules[name]
+
+
 def before_step(action):
-    plain = evenstep.train.train_step
+    plain = train_py().train_step
 
     def step(model, optimizer, scheduler, share, done, *rest):
         action(done + 1, model)
         return plain(model, optimizer, scheduler, share, done, *rest)
 
-    evenstep.train.train_step = step
+    train_py().train_step = step
 
 
 def around_loss(change):
@@ -144,7 +158,7 @@ def print_syncs():
 
     from evenstep.distributed import pace
 
-    counts, plain_step, plain_reduce = {}, evenstep.train.train_step, pace.allreduce_hook
+    counts, plain_step, plain_reduce = {}, train_py().train_step, pace.allreduce_hook
 
     class Reads(TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
@@ -169,7 +183,7 @@ def print_syncs():
         print(f"syncs {len(share.micro_batches)} {counts['reads']} {counts['reduces']}")
         return line
 
-    evenstep.train.train_step, pace.allreduce_hook = step, reduce
+    train_py().train_step, pace.allreduce_hook = step, reduce
 
 
 @hook
@@ -194,5 +208,5 @@ def print_encoding():
 @hook
 def fail_to_join():
     """What happens to a script that leaves out cpu=True."""
-    plain = evenstep.train.Accelerator
-    evenstep.train.Accelerator = lambda **kwargs: plain(**kwargs | {"cpu": False})
+    plain = train_py().Accelerator
+    train_py().Accelerator = lambda **kwargs: plain(**kwargs | {"cpu": False})

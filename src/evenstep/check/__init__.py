@@ -6,7 +6,7 @@ It runs in one process on the CPU, trains nothing and writes no run folder.
 import logging
 
 from evenstep.check.summary import show_data
-from evenstep.check.trials import try_task
+from evenstep.check.trials import Fault, Limit, Unchecked, try_task
 from evenstep.config import Config
 from evenstep.data.splits import load_splits
 from evenstep.distributed.process import is_first
@@ -22,18 +22,17 @@ def check_task(config: Config) -> None:
         return
     show_messages()
     task = make_task(config)
-    train, held = load_splits(task)
-    show_data(task, train, held)
+    train, held_out = load_splits(task)
+    show_data(task, train, held_out)
 
     findings = try_task(task, train.examples.with_targets())
     logger.info("")
     for finding in findings:
-        if finding.kind == "limit":
-            logger.warning(finding.text)
-        elif finding.kind == "not checked":
-            logger.info(f"Not checked: {finding.text}")
-    if faults := [finding.text for finding in findings if finding.kind == "fault"]:
-        raise UserError(
-            f"--check found {len(faults)} fault{'s' * (len(faults) > 1)}:\n- " + "\n- ".join(faults)
-        )
+        if isinstance(finding, Limit):
+            logger.warning(finding)
+        elif isinstance(finding, Unchecked):
+            logger.info(f"Not checked: {finding}")
+    if faults := [finding for finding in findings if isinstance(finding, Fault)]:
+        count = f"{len(faults)} fault{'s' * (len(faults) > 1)}"
+        raise UserError("\n- ".join([f"--check found {count}:", *faults]))
     logger.info("No fault found.")

@@ -15,8 +15,8 @@ LABELS_SHOWN = 10
 CHARACTERS_SHOWN = 600
 
 
-def show_data(task: Task, train: Split, held: Split | None) -> None:
-    for name, split in (("Training", train), ("Evaluation", held)):
+def show_data(task: Task, train: Split, held_out: Split | None) -> None:
+    for name, split in (("Training", train), ("Evaluation", held_out)):
         if split is None:
             continue
         examples = split.examples
@@ -32,12 +32,10 @@ def show_data(task: Task, train: Split, held: Split | None) -> None:
             common = ", ".join(f"{label} {count:,}" for label, count in counts.most_common(LABELS_SHOWN))
             rarest = f", ... ({len(counts)} in all; the rarest has {min(counts.values()):,})"
             logger.info(f"  labels: {common}{rarest * (len(counts) > LABELS_SHOWN)}")
-    if held:
-        shared = count_shared(train, held)
-        message = f"Rows shared by train and eval: {shared:,}"
-        logger.log(
-            logging.WARNING if shared else logging.INFO, message + ". They flatter the scores." * bool(shared)
-        )
+    if held_out:
+        shared = count_shared(train, held_out)
+        say = logger.warning if shared else logger.info
+        say(f"Rows shared by train and eval: {shared:,}" + ". They flatter the scores." * bool(shared))
 
     logger.info("\nExamples, with their targets in [[ ]]:")
     examples = train.examples.with_targets()
@@ -48,7 +46,7 @@ def show_data(task: Task, train: Split, held: Split | None) -> None:
         logger.info("  " + text.replace("\n", "\\n"))
 
 
-def count_shared(train: Split, held: Split) -> int:
+def count_shared(train: Split, held_out: Split) -> int:
     """Evaluation rows whose input is also trained on, whatever its label."""
 
     def inputs(split: Split) -> list[str]:
@@ -56,4 +54,4 @@ def count_shared(train: Split, held: Split) -> int:
         return [rows_digest([row | {"label": None} if has_inputs else row]) for row in split.rows]
 
     trained = set(inputs(train))
-    return sum(row in trained for row in inputs(held))
+    return sum(row in trained for row in inputs(held_out))

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -19,9 +18,16 @@ from evenstep.module import TaskModule, build_on_cpu, train_mode
 from evenstep.tasks.base import Batch, Data, Task
 
 
-class Finding(NamedTuple):
-    kind: Literal["fault", "limit", "not checked"]
-    text: str
+class Fault(str):
+    """A mistake, with its fix."""
+
+
+class Limit(str):
+    """A way in which the result depends on how a batch is split."""
+
+
+class Unchecked(str):
+    """What could not be tried."""
 
 
 @dataclass
@@ -50,44 +56,36 @@ class Trial:
         return torch.cat(losses).detach(), [w.grad for w in self.module.parameters() if w.grad is not None]
 
 
-def try_task(task: Task, examples: Examples) -> list[Finding]:
+def try_task(task: Task, examples: Examples) -> list[str]:
     try:
         module = build_on_cpu(task)
     except UserError as error:
-        return [Finding("fault", str(error))]
+        return [Fault(str(error))]
     except (AssertionError, RuntimeError) as error:
         if "cuda" not in str(error).lower() and "nvidia" not in str(error).lower():
             raise
-        return [
-            Finding(
-                "fault",
-                f"{locate_error(error)} builds on a fixed device. Build on the CPU: the loop moves it.",
-            )
-        ]
+        where = locate_error(error)
+        return [Fault(f"{where} builds on a fixed device. Build on the CPU: the loop moves the model.")]
     task.config.max_new_tokens = min(task.config.max_new_tokens, 4)
     # Five of uneven length, and short ones, to be quick.
     by_length = np.argsort(examples.lengths, kind="stable")
     chosen = by_length[np.linspace(0, (len(by_length) - 1) * 0.6, 5).round().astype(int)].tolist()
     loaded = [task.load(examples.data[index], None) for index in chosen]
-    trial = Trial(
-        task, module.eval(), loaded, examples.lengths[chosen].tolist(), examples.targets[chosen].tolist()
-    )
+    lengths, targets = examples.lengths[chosen].tolist(), examples.targets[chosen].tolist()
+    trial = Trial(task, module.eval(), loaded, lengths, targets)
 
-    findings: list[Finding] = []
+    findings: list[str] = []
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="Using a target size")  # we name it, with its fix
         findings += devices(trial)
-        if not any("fixed device" in finding.text for finding in findings):
+        if not any("fixed device" in finding for finding in findings):
             findings += (broken := list(shapes(trial)))
             if not broken:
                 return [*findings, *means(trial), *gradients(trial), *cuts(trial)]
-    return [
-        *findings,
-        Finding("not checked", "the loss's scale and the gradients, until these faults are mended."),
-    ]
+    return [*findings, Unchecked("the loss's scale and the gradients, until these faults are mended.")]
 
 
-def devices(trial: Trial) -> Iterator[Finding]:
+def devices(trial: Trial) -> Iterator[str]:
     batch = trial.batch([0, 2, 4])
     try:
         with DeviceWatch(trial.task, trial.module.model, batch), torch.no_grad():
@@ -96,15 +94,15 @@ def devices(trial: Trial) -> Iterator[Finding]:
                 trial.task.loss(output, batch)
             trial.task.predict(trial.module.model, output, batch)
     except WrongDevice as fault:
-        yield Finding("fault", f'{fault} On a GPU this is "found at least two devices".')
+        yield Fault(f'{fault} On a GPU this is "found at least two devices".')
     except Exception as error:  # whatever it is, it isn't about devices
-        yield Finding("not checked", f"devices, past the {type(error).__name__} at {locate_error(error)}.")
+        yield Unchecked(f"devices, past the {type(error).__name__} at {locate_error(error)}.")
     else:
-        yield Finding("not checked", "devices, in code that these few examples don't reach.")
+        yield Unchecked("devices, in code that these few examples don't reach.")
     trial.module.eval()
 
 
-def shapes(trial: Trial) -> Iterator[Finding]:
+def shapes(trial: Trial) -> Iterator[str]:
     """At two batch sizes, so that no other axis can pass for the batch."""
     task, model = trial.task, trial.module.model
     broadcasts = []
@@ -114,12 +112,11 @@ def shapes(trial: Trial) -> Iterator[Finding]:
             output = task.forward(model, batch)
             outputs = list(tensors_in(output))
             if any(t.ndim for t in outputs) and not any(t.shape[:1] == (size,) for t in outputs):
-                yield Finding(
-                    "fault",
+                yield Fault(
                     f"For {size} examples the output has shape {tuple(outputs[0].shape)}: its first axis "
-                    "isn't "
-                    "the batch. Flatten with x.flatten(1), not x.view(-1, n), and use batch_first=True. This "
-                    'is "The size of tensor a (20) must match the size of tensor b (10)".',
+                    "isn't the batch. Flatten with x.flatten(1), not x.view(-1, n), and use "
+                    'batch_first=True. This is "The size of tensor a (20) must match the size of tensor b '
+                    '(10)".'
                 )
                 return
             with LossWatch(size, 0) as watch:
@@ -127,20 +124,16 @@ def shapes(trial: Trial) -> Iterator[Finding]:
         except (RuntimeError, ValueError) as error:
             if not any(word in str(error) for word in ("size", "shape")):
                 raise
-            yield Finding(
-                "fault",
+            yield Fault(
                 f"Shapes don't match at {locate_error(error)}: {error}. Keep the batch as the first axis, "
-                "and give the output and the labels one shape.",
+                "and give the output and the labels one shape."
             )
             return
         broadcasts.append(watch.broadcasts)
         if len(broadcasts) == 2 or not watch.broadcasts:
             for line in broadcasts[0].keys() & watch.broadcasts.keys():
-                yield Finding(
-                    "fault",
-                    f"{line} broadcasts silently: {watch.broadcasts[line]}. Give both one shape, as with "
-                    "squeeze(-1).",
-                )
+                shape = watch.broadcasts[line]
+                yield Fault(f"{line} broadcasts silently: {shape}. Give both one shape, as with squeeze(-1).")
                 return
             if faults := list(loss_shape(loss, size)):
                 yield from faults
@@ -149,33 +142,30 @@ def shapes(trial: Trial) -> Iterator[Finding]:
         with torch.no_grad():
             trial.module(batch, size, predict=True)
     except UserError as error:
-        yield Finding("fault", str(error).removesuffix(" train.py --check finds out why."))
+        yield Fault(str(error).removesuffix(" train.py --check finds out why."))
 
 
-def loss_shape(loss: Tensor | dict[str, Tensor], size: int) -> Iterator[Finding]:
+def loss_shape(loss: Tensor | dict[str, Tensor], size: int) -> Iterator[str]:
     for name, value in (loss if isinstance(loss, dict) else {"": loss}).items():
         what = f"The loss `{name}`" if name else "The loss"
         if not isinstance(value, Tensor) or value.ndim == 0:
-            yield Finding(
-                "fault",
+            yield Fault(
                 f"{what} is one number, a mean or a sum over the batch, where per-example sums are due. Use "
                 'reduction="none", and sum over each example\'s targets.',
             )
         elif value.shape != (size,):
-            yield Finding(
-                "fault",
+            yield Fault(
                 f"{what} has shape {tuple(value.shape)} for {size} examples. Its first axis must be the "
-                f"batch, and its only one: reshape to ({size}, -1) and sum(dim=1).",
+                f"batch, and its only one: reshape to ({size}, -1) and sum(dim=1)."
             )
         elif not value.isfinite().all():
-            yield Finding(
-                "fault",
+            yield Fault(
                 f"{what} is not finite: {value.tolist()}. Look for a division by zero, a log of zero, or a "
-                "row that is all masked.",
+                "row that is all masked."
             )
 
 
-def means(trial: Trial) -> Iterator[Finding]:
+def means(trial: Trial) -> Iterator[str]:
     lines = []
     for index in [i for i, count in enumerate(trial.targets) if count > 1][-3:]:
         batch = trial.batch([index])
@@ -185,14 +175,13 @@ def means(trial: Trial) -> Iterator[Finding]:
                 trial.task.loss(output, batch)
         lines.append(watch.means)
     for line in sorted(set.intersection(*lines)) if lines else ():
-        yield Finding(
-            "fault",
+        yield Fault(
             f"{line} takes a mean over an example's targets, where per-example sums are due: the loop "
-            "divides by the targets again. Sum instead.",
+            "divides by the targets again. Sum instead."
         )
 
 
-def gradients(trial: Trial) -> Iterator[Finding]:
+def gradients(trial: Trial) -> Iterator[str]:
     train_mode(trial.module)
     trial.module.zero_grad()
     loss = trial.losses([0, 1, 2, 3, 4]).sum()
@@ -200,21 +189,19 @@ def gradients(trial: Trial) -> Iterator[Finding]:
         loss.backward()
     unused = [name for name, w in trial.module.model.named_parameters() if w.requires_grad and w.grad is None]
     if unused:
-        yield Finding(
-            "fault",
+        yield Fault(
             f"No gradient reaches {listing(unused, 4)}. Such parameters never learn, and they "
-            "stall plain DDP. Use them, remove them, or call requires_grad_(False).",
+            "stall plain DDP. Use them, remove them, or call requires_grad_(False)."
         )
     if any(isinstance(part, _BatchNorm) and part.training for part in trial.module.modules()):
-        yield Finding(
-            "limit",
+        yield Limit(
             "BatchNorm takes its statistics from each micro-batch, so the gradient changes with how the "
-            "batch is cut. To avoid it, use GroupNorm or LayerNorm, or freeze BatchNorm's weights.",
+            "batch is split. To avoid it, use GroupNorm or LayerNorm, or freeze BatchNorm's weights."
         )
     trial.module.eval()
 
 
-def cuts(trial: Trial) -> Iterator[Finding]:
+def cuts(trial: Trial) -> Iterator[str]:
     """With dropout and BatchNorm at rest, an example's gradient must not depend on its company."""
     if not any(weight.grad is not None for weight in trial.module.parameters()):
         return
@@ -222,32 +209,28 @@ def cuts(trial: Trial) -> Iterator[Finding]:
     alone, together = trial.run(each), trial.run([[0, 1, 2, 3, 4]])
     room = min(trial.lengths[-1] + 8, trial.task.max_length or trial.lengths[-1] + 8)
     if not same(together, trial.run([[0, 1, 2, 3, 4]])):
-        yield Finding("not checked", "cutting and padding, since the model is random even in eval mode.")
+        yield Unchecked("splitting and padding, since the model is random even in eval mode.")
     elif torch.allclose(alone[0], together[0] * 5, rtol=1e-2) and not same(alone, together):
-        yield Finding(
-            "fault",
+        yield Fault(
             "The loss is divided by the batch size, a mean where per-example sums are due. Leave all "
-            "dividing to the loop.",
+            "dividing to the loop."
         )
     elif not same(alone, trial.run(each, room)):
-        yield Finding(
-            "fault",
+        yield Fault(
             "The gradient changes with how far an example is padded: a mask is missing. Mask the padding "
-            "in attention, in pooling and in the loss.",
+            "in attention, in pooling and in the loss."
         )
     elif same(alone, together):
         return
     elif trial.lengths[0] < trial.lengths[-1] and torch.allclose(alone[0][-1], together[0][-1], rtol=1e-5):
-        yield Finding(
-            "fault",
+        yield Fault(
             "The gradient changes when a longer example pads the batch: a mask is missing. Mask the "
-            "padding in attention, in pooling and in the loss.",
+            "padding in attention, in pooling and in the loss."
         )
     else:
-        yield Finding(
-            "limit",
-            "The gradient changes with how the batch is cut: an example's loss depends on the others. If "
-            "that isn't meant, look for an operation over axis 0.",
+        yield Limit(
+            "The gradient changes with how the batch is split: an example's loss depends on the others. If "
+            "that isn't meant, look for an operation over axis 0."
         )
 
 

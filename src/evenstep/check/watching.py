@@ -15,14 +15,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 PRETEND_DEVICE = torch.device("cpu", 7)
-MAY_MIX_DEVICES = (
-    "copy_",
-    "view_as",
-    "expand_as",
-    "reshape_as",
-    "_pack_padded_sequence",
-    "_pad_packed_sequence",
-)
+MAY_MIX = ("copy_", "view_as", "expand_as", "reshape_as", "_pack_padded_sequence", "_pad_packed_sequence")
+FROM_OUTSIDE = "A tensor from outside the model and the batch stays on the CPU. Make it a buffer, or move it."
 HERE, TORCH = str(Path(__file__)), str(Path(torch.__file__).parent)
 
 
@@ -30,12 +24,16 @@ class WrongDevice(Exception):
     pass
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple | dict):
+def leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | tuple | dict):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    return (leaf for leaf in leaves(value) if isinstance(leaf, Tensor))
 
 
 def calling_line() -> str:
@@ -47,35 +45,17 @@ def calling_line() -> str:
 
 def loose_tensors(task: object, model: nn.Module) -> Iterator[tuple[Tensor, str]]:
     """Tensors that `model.to(device)` would leave behind, with the fix for each."""
-    registered = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
+    moved = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
     owners = [(type(part).__name__, vars(part)) for part in model.modules()]
     for owner, attributes in [*owners, (type(task).__name__, vars(type(task)) | vars(task))]:
         for name, value in attributes.items():
-            items = (
-                value.values()
-                if isinstance(value, dict)
-                else value
-                if isinstance(value, list | tuple)
-                else [value]
-            )
-            inside = [
-                t
-                for item in items
-                if isinstance(item, nn.Module)
-                for t in (*item.parameters(), *item.buffers())
-            ]
-            fix = (
-                "Make it a part of the model, with nn.ModuleList for a list of layers."
-                if inside
-                else "Register it in the model with register_buffer, or as an nn.Parameter."
-            )
-            for tensor in (*tensors_in(value), *inside):
-                if id(tensor) not in registered:
-                    yield (
-                        tensor,
-                        f"`{owner}.{name}` is neither a parameter nor a buffer of the model, so it won't "
-                        f"move with it. {fix}",
-                    )
+            modules = [leaf for leaf in leaves(value) if isinstance(leaf, nn.Module)]
+            inside = [tensor for part in modules for tensor in (*part.parameters(), *part.buffers())]
+            fix = "Register it in the model with register_buffer, or as an nn.Parameter."
+            if inside:
+                fix = "Make it a part of the model, with nn.ModuleList for a list of layers."
+            why = f"`{owner}.{name}` is neither a parameter nor a buffer, so it won't move with the model"
+            yield from ((t, f"{why}. {fix}") for t in (*tensors_in(value), *inside) if id(t) not in moved)
 
 
 class DeviceWatch(TorchFunctionMode):
@@ -92,9 +72,7 @@ class DeviceWatch(TorchFunctionMode):
     def is_on_device(self, tensor: Tensor) -> bool:
         return self.left_behind.get(tensor, "") is None
 
-    def __torch_function__(
-        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
-    ) -> Any:
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if name == "__get__" and func.__self__ is Tensor.device and self.is_on_device(args[0]):  # type: ignore[attr-defined]
             return PRETEND_DEVICE
@@ -104,9 +82,8 @@ class DeviceWatch(TorchFunctionMode):
             f"A tensor made at {calling_line()} is on the CPU wherever the model is. "
             "Pass device=x.device, with x an input."
         )
-        why = next(
-            (self.left_behind.get(t) or made_here for t in inputs if not self.is_on_device(t)), made_here
-        )
+        reasons = [self.left_behind.get(tensor) for tensor in inputs if not self.is_on_device(tensor)]
+        why = next(iter(reasons), None) or made_here
 
         if (target := self.destination(name, args, kwargs)) is not None:
             if target.type not in ("cpu", "meta"):
@@ -115,7 +92,7 @@ class DeviceWatch(TorchFunctionMode):
                     "device of its own. Use x.device, with x an input."
                 )
             on_device, why = target == PRETEND_DEVICE, made_here
-        elif on_device and name not in MAY_MIX_DEVICES:
+        elif on_device and name not in MAY_MIX:
             self.refuse_mixing(name, args, inputs)
         result = func(*args, **kwargs)
         if target is not None and inputs and result is inputs[0]:
@@ -140,20 +117,12 @@ class DeviceWatch(TorchFunctionMode):
 
     def refuse_mixing(self, name: str, args: tuple, inputs: list[Tensor]) -> None:
         if name == "numpy":
-            raise WrongDevice(
-                f"{calling_line()} calls .numpy() on a tensor of the device. Call .cpu() first."
-            )
+            raise WrongDevice(f"{calling_line()} calls .numpy() on a tensor of the device. Add .cpu() first.")
         if name in ("__getitem__", "__setitem__") and self.is_on_device(args[0]):
             return  # indices may be on the CPU
         for tensor in inputs:
-            if not self.is_on_device(tensor) and (
-                tensor.ndim > 0 or tensor.requires_grad
-            ):  # 0-d ones are legal
-                why = (
-                    self.left_behind.get(tensor)
-                    or "A tensor from outside the model and the batch stays on the CPU. Register it as a "
-                    "buffer, or move it to x.device."
-                )
+            if not self.is_on_device(tensor) and (tensor.ndim or tensor.requires_grad):  # 0-d ones are legal
+                why = self.left_behind.get(tensor) or FROM_OUTSIDE
                 raise WrongDevice(f"{why} It meets the model's tensors at {calling_line()}.")
 
 
@@ -166,9 +135,7 @@ class LossWatch(TorchFunctionMode):
         self.broadcasts: dict[str, str] = {}
         self.means: set[str] = set()
 
-    def __torch_function__(
-        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
-    ) -> Any:
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "").strip("_")
         pair = [value for value in args[:2] if isinstance(value, Tensor)]
         if len(pair) == 2 and pair[0].shape != pair[1].shape:

@@ -3,13 +3,15 @@
 import json
 import logging
 import pickle
+import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
+from logging.handlers import BufferingHandler
 from pathlib import Path
-from typing import Any, overload
+from typing import Any
 
 import datasets
 import numpy as np
@@ -32,16 +34,12 @@ class Stored(Sequence):
     values: pa.ChunkedArray
     numbers: np.ndarray
     order: np.ndarray
-    facts: dict[str, Any] = field(default_factory=dict)
+    summary: dict[str, Any] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.order)
 
-    @overload
-    def __getitem__(self, index: int) -> Any: ...
-    @overload
-    def __getitem__(self, index: slice | np.ndarray) -> "Stored": ...
-    def __getitem__(self, index: int | slice | np.ndarray) -> Any:
+    def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice | np.ndarray):
             return replace(self, order=self.order[index])
         return pickle.loads(self.values[int(self.order[index])].as_py())
@@ -56,7 +54,7 @@ def cache_folder() -> Path:
 def cached(key: str | None, make: Callable[[dict[str, Any]], Iterable[Entry]]) -> Stored:
     """Store what `make` yields, unless it is stored under this key. With no key, it is made every time.
 
-    `make` may put JSON values in the dict that it is given; they come back as `facts`. Its messages are
+    `make` may put JSON values in the dict that it is given; they come back as `summary`. Its messages are
     stored too, so that a warning isn't lost with the second run.
     """
     folder = cache_folder()
@@ -75,17 +73,18 @@ def cached(key: str | None, make: Callable[[dict[str, Any]], Iterable[Entry]]) -
 
 def write_entries(path: Path, make: Callable[[dict[str, Any]], Iterable[Entry]]) -> None:
     schema = pa.schema({"value": pa.large_binary(), "numbers": pa.list_(pa.int32())})
-    facts: dict[str, Any] = {}
+    summary: dict[str, Any] = {}
     with (
-        held_back() as messages,
+        collecting_messages() as records,
         written_aside(path) as partial,
         pa.OSFile(str(partial), "wb") as file,
         pa.ipc.new_stream(file, schema) as writer,
     ):
-        for chunk in chunks(make(facts), CHUNK):
+        for chunk in chunks(make(summary), CHUNK):
             columns = [[pickle.dumps(value) for value, _ in chunk], [numbers for _, numbers in chunk]]
             writer.write_batch(pa.record_batch(columns, schema=schema))
-    write_json(path.with_suffix(".json"), {"facts": facts, "messages": messages})
+    messages = [(record.levelno, record.getMessage()) for record in records]
+    write_json(path.with_suffix(".json"), {"summary": summary, "messages": messages})
 
 
 def read_entries(path: Path) -> Stored:
@@ -95,23 +94,17 @@ def read_entries(path: Path) -> Stored:
     for level, message in notes["messages"]:
         logger.log(level, message)
     joined = np.concatenate(numbers) if numbers else np.empty((0, 0), np.int32)
-    return Stored(table["value"], joined, np.arange(len(table)), notes["facts"])
+    return Stored(table["value"], joined, np.arange(len(table)), notes["summary"])
 
 
 @contextmanager
-def held_back() -> Iterator[list[tuple[int, str]]]:
+def collecting_messages() -> Iterator[list[logging.LogRecord]]:
     """Collect the readers' messages instead of showing them."""
-    messages: list[tuple[int, str]] = []
-
-    class Collector(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            messages.append((record.levelno, record.getMessage()))
-
-    before = logger.handlers, logger.propagate, logger.level
-    logger.handlers, logger.propagate = [Collector()], False
+    collector, before = BufferingHandler(sys.maxsize), (logger.handlers, logger.propagate, logger.level)
+    logger.handlers, logger.propagate = [collector], False
     logger.setLevel(logging.INFO)
     try:
-        yield messages
+        yield collector.buffer
     finally:
         logger.handlers, logger.propagate = before[:2]
         logger.setLevel(before[2])

@@ -18,8 +18,8 @@ def encode_rows(rows: Iterable[Row], encode_many: Encoder) -> Iterator[Entry]:
     for chunk in chunks(rows, CHUNK):
         for offset, (row, encoded) in enumerate(zip(chunk, encode_many(chunk), strict=True)):
             for example in encoded if isinstance(encoded, list) else [encoded]:
-                facts = (first + offset, example.length, example.targets, example.truncated, "label" in row)
-                yield example.data, tuple(int(fact) for fact in facts)
+                numbers = (first + offset, example.length, example.targets, example.truncated, "label" in row)
+                yield example.data, tuple(map(int, numbers))
         first += len(chunk)
 
 

@@ -1,10 +1,11 @@
 """From global batches to this process's micro-batches, prepared ahead in loader workers."""
 
+import copy
 import logging
 import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -23,16 +24,15 @@ from evenstep.distributed.process import local_processes, obey_only_parent
 from evenstep.errors import UserError, is_out_of_memory
 from evenstep.fast.host import usable_cores
 from evenstep.planning import Cut
-from evenstep.tasks.base import Batch, Data, Task
+from evenstep.tasks.base import Data, Task
 
 Result = TypeVar("Result")
 logger = logging.getLogger(__name__)
 
 
 class MicroBatch(NamedTuple):
-    inputs: Batch
-    is_real: Tensor
-    """1 for each member, then 0 for each filler."""
+    inputs: Any
+    """What the task's `collate` made."""
 
     ids: list[int]
     """Each member's place in the data, then -1 for each filler."""
@@ -45,6 +45,10 @@ class MicroBatch(NamedTuple):
 
     syncs: bool
     """Whether the processes reduce their gradients in its backward pass."""
+
+    @property
+    def is_real(self) -> Tensor:
+        return torch.tensor([float(number >= 0) for number in self.ids])
 
 
 class TooLarge(Exception):
@@ -87,40 +91,22 @@ class Share:
 
 
 @dataclass
-class Request:
-    """All that a worker needs to make one micro-batch."""
-
-    cut: Cut
-    examples: list[Data]
-    ids: list[int]
-    epoch: int | None
-    tokens: int
-    syncs: bool
-
-
-@dataclass
 class Collator(Dataset):
+    """Runs in a loader worker. It gets micro-batches whose `inputs` are still a list of examples."""
+
     task: Task
 
-    def __getitem__(self, requests: list[Request]) -> list[MicroBatch] | UserError:
+    def __getitem__(self, planned: list[MicroBatch]) -> list[MicroBatch] | UserError:
         try:
-            return [self.micro_batch(request) for request in requests]
+            return [self.collate(micro, *micro.inputs) for micro in planned]
         except UserError as error:
             return error  # raised in a worker, it would come back wrapped in a traceback
 
-    def micro_batch(self, request: Request) -> MicroBatch:
-        seed, cut, epoch = self.task.config.seed, request.cut, request.epoch
-        augments = epoch is not None and type(self.task).load is not Task.load
-        loaded = [
-            self.task.load(data, np.random.default_rng([seed, epoch or 0, number]) if augments else None)
-            for data, number in zip(request.examples, request.ids)
-        ]
+    def collate(self, micro: MicroBatch, examples: list[tuple[Data, Any]], length: int | None) -> MicroBatch:
+        loaded = [self.task.load(data, key and np.random.default_rng(key)) for data, key in examples]
         # Filler is a copy of a real example, so that a task never has to tell the difference.
-        batch = self.task.collate(loaded + loaded[-1:] * (cut.size - len(loaded)), cut.length)
-        is_real = (torch.arange(cut.size) < len(cut.members)).float()
-        ids = request.ids[: len(cut.members)] + [-1] * (cut.size - len(cut.members))
-        tokens = self.task.packed_size(batch) or request.tokens
-        return MicroBatch(batch, is_real, ids, cut.members, tokens, request.syncs)
+        inputs = self.task.collate(loaded + loaded[-1:] * (len(micro.ids) - len(loaded)), length)
+        return micro._replace(inputs=inputs, tokens=self.task.packed_size(inputs) or micro.tokens)
 
 
 class Loader:
@@ -134,28 +120,21 @@ class Loader:
         # The same on all processes: it sets how far ahead they plan, and so with which measured speeds.
         self.workers = min(from_everyone(self.accelerator, choose_workers(task, self.accelerator)))
 
-    def shares(
-        self, batches: Iterable[GlobalBatch], speeds: Sequence[float] | None = None
-    ) -> closing[Generator[Share, None, None]]:
-        """This process's share of each global batch. Leaving the `with` block ends the workers."""
-        return closing(self._shares(batches, speeds))
-
-    def _shares(
-        self, batches: Iterable[GlobalBatch], speeds: Sequence[float] | None
-    ) -> Generator[Share, None, None]:
+    def shares(self, batches: Iterable[GlobalBatch], speeds: Sequence[float] | None = None) -> Generator:
+        """This process's share of each global batch. Closing the generator ends the workers."""
         waiting: deque[GlobalBatch] = deque()
 
-        def plans() -> Iterator[list[Request]]:
+        def plans() -> Iterator[list[MicroBatch]]:
             for batch in batches:
                 waiting.append(batch)
                 lengths = batch.examples.lengths.tolist()
-                yield self.requests(batch, self.planner.plan(lengths, self.accelerator.process_index, speeds))
+                yield self.fill(batch, self.planner.plan(lengths, self.accelerator.process_index, speeds))
 
         loader = DataLoader(
             self.collator,
             sampler=plans(),
             batch_size=None,
-            collate_fn=unchanged,
+            collate_fn=copy.copy,  # the default would turn arrays into tensors
             num_workers=self.workers,
             pin_memory=self.accelerator.device.type == "cuda",
             worker_init_fn=obey_only_parent,
@@ -175,17 +154,20 @@ class Loader:
         )
         members = [member for micro in share.micro_batches for member in micro.members]
         cuts = self.planner.cut(members, share.batch.examples.lengths.tolist())
-        return raise_if_error(self.collator[self.requests(share.batch, cuts)])
+        return raise_if_error(self.collator[self.fill(share.batch, cuts)])
 
-    def requests(self, batch: GlobalBatch, cuts: list[Cut]) -> list[Request]:
-        requests, lengths = [], batch.examples.lengths
+    def fill(self, batch: GlobalBatch, cuts: list[Cut]) -> list[MicroBatch]:
+        task, lengths, planned = self.collator.task, batch.examples.lengths, []
+        augments = batch.epoch is not None and type(task).load is not Task.load
         for cut in cuts:
             chosen = cut.members or [int(lengths.argmin())]
+            keys = [[task.config.seed, batch.epoch, int(n)] if augments else None for n in batch.ids[chosen]]
+            examples = [(batch.examples.data[index], key) for index, key in zip(chosen, keys)]
+            ids = batch.ids[cut.members].tolist() + [-1] * (cut.size - len(cut.members))
             tokens = cut.size * cut.length if cut.length else self.planner.tokens(lengths[chosen].tolist())
-            examples = [batch.examples.data[index] for index in chosen]
             syncs = cut is cuts[-1] or self.backend.sharded  # or FSDP would keep whole gradients
-            requests.append(Request(cut, examples, batch.ids[chosen].tolist(), batch.epoch, tokens, syncs))
-        return requests
+            planned.append(MicroBatch((examples, cut.length), ids, cut.members, tokens, syncs))
+        return planned
 
 
 def choose_workers(task: Task, accelerator: Accelerator) -> int:
@@ -196,10 +178,6 @@ def choose_workers(task: Task, accelerator: Accelerator) -> int:
     if accelerator.device.type == "cpu":  # the cores are busy, so only decoding is worth a worker
         return int(type(task).load is not Task.load)
     return max(0, min(4, usable_cores() // local_processes(accelerator.num_processes) - 1))
-
-
-def unchanged(value: Any) -> Any:
-    return value
 
 
 def raise_if_error(made: list[MicroBatch] | UserError) -> list[MicroBatch]:

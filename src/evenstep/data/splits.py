@@ -62,12 +62,10 @@ class Split(Rows):
     def batches(self, config: Config, done: int, position: dict[str, Any] | None) -> Iterator[GlobalBatch]:
         """The global batches that are left after `done` steps."""
         total = self.total_steps(config)
-        rest = (
-            self.stream.global_batches(position)
-            if self.stream
-            else global_batches(self.examples.with_targets(), config, done)
-        )
-        return up_to(total and total - done, rest)
+        left = None if total is None else total - done
+        if self.stream:
+            return up_to(left, self.stream.global_batches(position))
+        return up_to(left, global_batches(self.examples.with_targets(), config, done))
 
 
 def make_source(task: Task, role: Role, *, needs_labels: bool = True) -> Source:
@@ -116,18 +114,18 @@ def load_rows(task: Task, source: Source) -> Rows:
 
 
 def read_through_cache(task: Task, source: Source) -> Rows:
-    def make(facts: dict[str, Any]) -> Iterator[Entry]:
-        reader, facts["digest"] = task.read(source), ""
+    def make(summary: dict[str, Any]) -> Iterator[Entry]:
+        reader, summary["digest"] = task.read(source), ""
         for chunk in chunks(task.regroup(reader), CHUNK):
-            facts["digest"] = digest(facts["digest"], rows_digest(chunk))
+            summary["digest"] = digest(summary["digest"], rows_digest(chunk))
             yield from ((row, ()) for row in chunk)
-        facts["skipped"] = getattr(reader, "skipped", 0)
+        summary["skipped"] = getattr(reader, "skipped", 0)
 
     # There is no telling what a task's own reader reads, so its rows are never reused.
     content = signature(source) if type(task).read is Task.read else None
     regrouping = None if type(task).regroup is Task.regroup else task.cache_key()
     stored = cached(content and digest("rows", content, asdict(source), task_key(task), regrouping), make)
-    return Rows(stored, stored.facts["digest"], has_gaps=stored.facts["skipped"] > 0)
+    return Rows(stored, stored.summary["digest"], has_gaps=stored.summary["skipped"] > 0)
 
 
 def hold_out(rows: Rows, config: Config) -> tuple[np.ndarray, np.ndarray]:
@@ -197,10 +195,9 @@ def refuse_different_data(accelerator: Accelerator | None, *splits: Rows) -> Non
 
 def encode(task: Task, rows: Rows, role: Role) -> Split:
     if isinstance(rows.rows, Stored):
-        key = digest(
-            "examples", rows.digest, rows.rows[0].get("_file"), task_key(task), task.cache_key(), task.state
-        )
-        stored = cached(key, lambda facts: encode_rows(rows.rows, task.encode_many))
+        file = rows.rows[0].get("_file")
+        key = digest("examples", rows.digest, file, task_key(task), task.cache_key(), task.state)
+        stored = cached(key, lambda summary: encode_rows(rows.rows, task.encode_many))
         examples = Examples(stored, stored.numbers) if len(stored) else Examples.of([])
     else:
         examples = Examples.of(encode_rows(rows.rows, task.encode_many))
@@ -225,12 +222,8 @@ def task_key(task: Task) -> str:
     config = task.config
     # A user's task may read any flag, whatever that flag says it affects.
     flags = config.flat(lambda flag: flag.affects == "examples" or ":" in config.task) | {"output_dir": None}
-    classes = [kind for kind in type(task).__mro__ if issubclass(kind, Task)]
-    folders = {
-        PACKAGE / "data",
-        PACKAGE / "readers",
-        *(Path(inspect.getfile(kind)).parent for kind in classes),
-    }
+    files = [Path(inspect.getfile(kind)) for kind in type(task).__mro__ if issubclass(kind, Task)]
+    folders = {PACKAGE / "data", PACKAGE / "readers", *(file.parent for file in files)}
     return digest(type(task).__name__, flags, sorted(map(code_digest, folders)))
 
 

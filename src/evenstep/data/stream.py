@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from evenstep.data.cache import Entry, held_back
+from evenstep.data.cache import Entry, collecting_messages
 from evenstep.data.examples import Examples, encode_rows
 from evenstep.data.global_batches import GlobalBatch, shuffled
 from evenstep.errors import UserError
@@ -18,9 +18,7 @@ from evenstep.tasks.base import Task
 
 def rows_digest(rows: list[Row]) -> str:
     """Of the rows' values, wherever their file lies."""
-    return digest(
-        [{key: value for key, value in row.items() if key not in ("_file", "_line")} for row in rows]
-    )
+    return digest([{key: row[key] for key in row if key not in ("_file", "_line")} for row in rows])
 
 
 @dataclass
@@ -48,7 +46,7 @@ class Stream:
             yield number, place, list(self.task.regroup(block))
 
     def first_block(self) -> list[Row]:
-        with held_back():  # training reads it again, and its messages are shown then
+        with collecting_messages():  # training reads it again, and its messages are shown then
             return next(self.blocks(), (0, None, []))[2]
 
     def global_batches(self, position: dict[str, Any] | None) -> Iterator[GlobalBatch]:

@@ -49,10 +49,9 @@ class Fsdp(Backend):
         for layer in stay_whole:
             layer.set_reshard_after_forward(False, recurse=False)
         yield module
+        as_configured = bool(self.accelerator.state.fsdp_plugin.reshard_after_forward)
         for layer in stay_whole:
-            layer.set_reshard_after_forward(
-                bool(self.accelerator.state.fsdp_plugin.reshard_after_forward), recurse=False
-            )
+            layer.set_reshard_after_forward(as_configured, recurse=False)
         for unit in units:  # only a backward pass would reshard the root
             unit.reshard()
 

@@ -36,9 +36,7 @@ class Launch:
     def __init__(self, config: Config) -> None:
         for variable, name in UNSUPPORTED.items():
             if is_on(variable):
-                raise UserError(
-                    f"{name} is not supported. To shard a model, use accelerate_configs/fsdp.yaml."
-                )
+                raise UserError(f"{name} is not supported. To shard, use accelerate_configs/fsdp.yaml.")
         self.config, self.on_xla = config, is_torch_xla_available()
         self.on_cpu = not self.on_xla and (is_on("ACCELERATE_USE_CPU") or not has_usable_accelerator())
         self.precision = choose_precision(config, self.on_xla)
@@ -66,9 +64,7 @@ class Launch:
     def backend_for(self, accelerator: Accelerator) -> Backend:
         self.accelerator, config = accelerator, self.config
         refuse_substitutes(accelerator)
-        if (
-            self.on_cpu and accelerator.mixed_precision == "fp16"
-        ):  # Accelerate has no working scaler for a CPU
+        if self.on_cpu and accelerator.mixed_precision == "fp16":  # Accelerate has no scaler for a CPU
             accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu")
         if self.on_xla and accelerator.mixed_precision != "no":
             raise UserError("On a TPU, Accelerate's bf16 rounds the weights too. Use --mixed_precision bf16.")
@@ -94,9 +90,7 @@ def has_usable_accelerator() -> bool:
 
 def choose_precision(config: Config, on_xla: bool) -> str:
     # On a TPU the launcher's bf16 turns every float32 into bf16, weights and counters included.
-    all_bf16 = on_xla and "1" in [
-        os.environ.pop(name, None) for name in ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
-    ]
+    all_bf16 = "1" in [os.environ.pop(f"XLA_{kind}_BF16", None) for kind in ("USE", "DOWNCAST") if on_xla]
     launched = "bf16" if all_bf16 else os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
     precision = config.mixed_precision or launched
     if precision not in (("no", "bf16") if on_xla else ("no", "bf16", "fp16")):
@@ -135,9 +129,7 @@ def refuse_substitutes(accelerator: Accelerator) -> None:
                 "model unsharded. Use accelerate_configs/multi_cpu.yaml or tpu.yaml."
             )
         if not accelerator.is_fsdp2:
-            raise UserError(
-                "FSDP1 is not supported. Set fsdp_version: 2, as accelerate_configs/fsdp.yaml does."
-            )
+            raise UserError("FSDP1 is refused. Set fsdp_version: 2, as in accelerate_configs/fsdp.yaml.")
     local = local_processes()
     if accelerator.device.type == "cuda" and 1 < local < torch.cuda.device_count():
         logger.warning(f"Using {local} of {torch.cuda.device_count()} GPUs: --num_processes sets how many.")

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from accelerate import Accelerator
 from torch import nn
+from torch.distributed import GradBucket
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
@@ -34,9 +35,7 @@ class ComputeClock:
                 model.register_comm_hook(None, self._reduce)
                 self.runs = True
             except RuntimeError:  # DDP takes only one
-                logger.warning(
-                    "DDP has a communication hook of yours, so speeds aren't measured or balanced."
-                )
+                logger.warning("DDP has another communication hook, so speeds aren't measured or balanced.")
 
     def start(self) -> None:
         if self.runs:
@@ -51,9 +50,7 @@ class ComputeClock:
         self.ended.synchronize()
         return self.began.elapsed_time(self.ended) / 1000
 
-    def _reduce(
-        self, state: None, bucket: torch.distributed.GradBucket
-    ) -> torch.futures.Future[torch.Tensor]:
+    def _reduce(self, state: None, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
         if bucket.is_last():
             self.ended = self._now()
         return allreduce_hook(None, bucket)  # type: ignore[arg-type]

@@ -27,11 +27,11 @@ os.environ.setdefault("USE_HUB_KERNELS", "NO")
 os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
-PATIENCE = 15  # seconds that a process leaves the first one of its machine to report an error
+PATIENCE = 15  # seconds that other local ranks wait, so that local rank 0 reports a shared error once
 
 INTERRUPTED = "Interrupted. The last checkpoint, if there is one, stands."
 OUT_OF_MEMORY = (
-    "Out of memory, where the step can't be cut finer and redone. Lower --max_micro_batch_size or "
+    "Out of memory, where the step can't be split further and retried. Lower --max_micro_batch_size or "
     "--max_length, or add --gradient_checkpointing; if the weights and their optimizer don't fit, use "
     "--lora or accelerate_configs/fsdp.yaml."
 )
@@ -67,11 +67,8 @@ def is_on(variable: str) -> bool:
 def set_by_launcher(variable: str) -> bool:
     """Whether a launcher put this in the environment, and not the user who started the launcher."""
     try:
-        return (
-            was_launched()
-            and variable in os.environ
-            and variable not in psutil.Process(os.getppid()).environ()
-        )
+        is_set = was_launched() and variable in os.environ
+        return is_set and variable not in psutil.Process(os.getppid()).environ()
     except psutil.Error:
         return False
 
@@ -87,9 +84,7 @@ def same_launch(script: str, *flags: str) -> str:
     with suppress(psutil.Error, StopIteration):
         launcher = psutil.Process(os.getppid()).cmdline() if was_launched() else []
         start = next(i for i, word in enumerate(launcher) if word == "launch") + 1
-        end = next(
-            i for i, word in enumerate(launcher) if i >= start and re.search(r"\.py$|^evenstep\.", word)
-        )
+        end = next(i for i in range(start, len(launcher)) if re.search(r"\.py$|^evenstep\.", launcher[i]))
         words += [word for word in launcher[start:end] if word not in ("-m", "--module")]
     in_checkout = Path(f"{script}.py").exists() and Path("src/evenstep").is_dir()
     return shlex.join([*words, *([f"{script}.py"] if in_checkout else ["-m", f"evenstep.{script}"]), *flags])
@@ -173,7 +168,7 @@ def clean_exit() -> Iterator[None]:
         yield
     except UserError as error:
         if local_rank() > 0:
-            # Most are raised by all processes. The launcher ends this one once the first has spoken.
+            # Most are raised by all processes. Once local rank 0 has reported it, the launcher ends the rest.
             restore_signals()
             time.sleep(PATIENCE)
         report(f"Error: {error}", 2)

@@ -1,7 +1,7 @@
 """A flat dict of tensors on disk, sharded or not, through torch.distributed.checkpoint."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -42,9 +42,9 @@ def load_tensors(tensors: dict[str, Tensor], folder: Path, backend: Backend) -> 
     backend.run_graph()
 
 
-def all_finite(tensors: dict[str, Tensor], backend: Backend) -> bool:
+def all_finite(tensors: Sequence[Tensor], backend: Backend) -> bool:
     """Of the parts that this process holds."""
-    local = (tensor.to_local() if isinstance(tensor, DTensor) else tensor for tensor in tensors.values())
+    local = (tensor.to_local() if isinstance(tensor, DTensor) else tensor for tensor in tensors)
     return all(bool(backend.to_save(tensor.detach()).isfinite().all()) for tensor in local)
 
 

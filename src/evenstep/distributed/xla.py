@@ -21,9 +21,7 @@ class Xla(Backend):
 
     def place(self, module: nn.Module) -> None:
         """Moving to an XLA device unties shared weights, so tie them again."""
-        slots = [
-            (part, name, id(value)) for part in module.modules() for name, value in part._parameters.items()
-        ]
+        slots = [(part, name, id(w)) for part in module.modules() for name, w in part._parameters.items()]
         module.to(self.accelerator.device)
         moved: dict[int, Any] = {}
         for part, name, was in slots:

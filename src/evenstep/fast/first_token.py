@@ -1,6 +1,6 @@
 """Most classifiers read only each example's first token, so their last layer can skip the others.
 
-It still needs every token's key and value. Its other products, five sixths of its work, are spared.
+It still needs every token's key and value. Its other products, five sixths of its work, are skipped.
 """
 
 import math
@@ -16,7 +16,7 @@ from evenstep.fast.probing import alike, probe_inputs, stack_of
 
 @contextmanager
 def only_at(places: Tensor, model: nn.Module, names: Sequence[str], elsewhere: float = 0) -> Iterator[None]:
-    """The named Linears of the stack compute only these places, counted through all rows of the batch."""
+    """The named Linears of the stack compute only these places, counted through all sequences."""
     shapes: list[torch.Size] = []
 
     def select(linear: nn.Module, args: tuple[Tensor]) -> Tensor:
@@ -37,21 +37,21 @@ def only_at(places: Tensor, model: nn.Module, names: Sequence[str], elsewhere: f
 
 
 @torch.no_grad()
-def probe_spared_linears(model: Any) -> list[str]:
+def probe_first_token(model: Any) -> list[str]:
     """The last layer's Linears that the logits need at first tokens only. `model` is in eval mode."""
     if model.config._attn_implementation != "sdpa":  # a short input makes BigBird's attention full for good
         return []
     inputs, lengths = probe_inputs(model)
     firsts = torch.arange(len(lengths)) * max(lengths)
 
-    def can_spare(name: str) -> bool:
+    def can_skip(name: str) -> bool:
         # NaN spreads to all that depends on it, even through weights that are still zero.
         with only_at(firsts, model, [name], elsewhere=math.nan):
             return alike(model(**inputs).logits, own)
 
     try:
         own, names = model(**inputs).logits, last_linears(stack_of(model))
-        return [name for name in names if can_spare(name)] if can_spare(names[-1]) else []
+        return [name for name in names if can_skip(name)] if can_skip(names[-1]) else []
     except Exception:  # whatever a model raises, it means that its layers aren't of the usual kind
         return []
 

@@ -1,6 +1,6 @@
-"""No padding: several examples share a row, kept apart by position ids and a block-diagonal mask.
+"""No padding: examples are joined into sequences, kept apart by position ids and a block-diagonal mask.
 
-Only the stack of layers sees the packed rows. Its output is put back in the padded shape, so that
+Only the stack of layers sees the packed sequences. Its output is put back in the padded shape, so that
 heads, poolers and losses need not know.
 """
 
@@ -13,38 +13,38 @@ from torch import Tensor, nn
 
 from evenstep.fast.probing import alike, probe_inputs, stack_of
 
-ATTENTION_PARITY = 1500  # the row width at which attention costs about as much as the rest of a layer
+ATTENTION_PARITY = 1500  # the length at which attention costs about as much as the rest of a layer
 LONG_ENOUGH_TO_SPLIT = 48  # mean length; below it, a call for each example costs more than it saves
 WINDOW_SETTINGS = ("sliding_window", "local_attention", "attention_chunk_size", "attention_window")
 
 
-def fill_rows(lengths: list[int]) -> list[list[int]]:
-    """Examples by row: few enough rows to fill them evenly, and enough to keep attention cheap."""
+def fill_sequences(lengths: list[int]) -> list[list[int]]:
+    """The examples of each sequence. Few sequences fill more evenly, and many keep attention cheap."""
     order = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
 
     def attempt(count: int) -> tuple[float, list[list[int]]]:
-        rows: list[list[int]] = [[] for _ in range(count)]
+        sequences: list[list[int]] = [[] for _ in range(count)]
         used = [0] * count
         for example in order:
             emptiest = used.index(min(used))
-            rows[emptiest].append(example)
+            sequences[emptiest].append(example)
             used[emptiest] += lengths[example]
-        return count * max(used) * (1 + max(used) / ATTENTION_PARITY), rows
+        return count * max(used) * (1 + max(used) / ATTENTION_PARITY), sequences
 
     most = min(len(lengths), -(-sum(lengths) // max(*lengths, 32)))
     counts = {max(1, round(most * share)) for share in (1, 0.9, 0.75, 0.6, 0.5, 0.35, 0.25)}
     return min(attempt(count) for count in counts)[1]
 
 
-def indices_of(rows: list[list[int]], lengths: list[int], padded_length: int) -> dict[str, Any]:
+def indices_of(sequences: list[list[int]], lengths: list[int], padded_length: int) -> dict[str, Any]:
     """Indices between the padded and the packed shape. Made on the host, so no device is waited for."""
-    width = max(sum(lengths[example] for example in row) for row in rows)
-    take = np.zeros((len(rows), width), dtype=np.int64)
-    owner = np.full((len(rows), width), -1)
+    width = max(sum(lengths[example] for example in sequence) for sequence in sequences)
+    take = np.zeros((len(sequences), width), dtype=np.int64)
+    owner = np.full((len(sequences), width), -1)
     put = np.zeros((len(lengths), padded_length), dtype=np.int64)
-    for number, row in enumerate(rows):
+    for number, sequence in enumerate(sequences):
         start = 0
-        for example in row:
+        for example in sequence:
             span = np.arange(lengths[example])
             take[number, start + span] = example * padded_length + span
             owner[number, start + span] = example
@@ -55,7 +55,7 @@ def indices_of(rows: list[list[int]], lengths: list[int], padded_length: int) ->
 
 
 class SplittingMask(Tensor):
-    """The mask of one packed row. Given to torch's attention, it has each example attend on its own.
+    """The mask of one packed sequence. In torch's attention, it has each example attend on its own.
 
     That skips the masked blocks, which a CPU would compute in full. To anything else it is a plain mask.
     """
@@ -77,7 +77,7 @@ class SplittingMask(Tensor):
 
 @dataclass(frozen=True)
 class Packing:
-    """How one kind of model takes packed rows."""
+    """How one kind of model takes packed sequences."""
 
     causal: bool
     first_position: int
@@ -87,7 +87,7 @@ class Packing:
         """The `places` of a batch, for `run`."""
         if self.on_cpu and sum(lengths) >= LONG_ENOUGH_TO_SPLIT * len(lengths):
             return indices_of([list(range(len(lengths)))], lengths, padded_length) | {"splits": lengths}
-        return indices_of(fill_rows(lengths), lengths, padded_length)
+        return indices_of(fill_sequences(lengths), lengths, padded_length)
 
     def run(self, model: nn.Module, inputs: dict[str, Tensor], places: dict[str, Any], **kwargs: Any) -> Any:
         """As `model(**inputs, **kwargs)`, except at padded positions."""
@@ -134,6 +134,6 @@ def probe_packing(model: Any, max_length: int, *, causal: bool, on_cpu: bool) ->
             own, packed = model(**inputs).logits, packing.run(model, inputs, places).logits
             if alike(packed[real], own[real]) if own.ndim == 3 else alike(packed, own):
                 return packing
-        except Exception:  # whatever a model raises, it means that it can't take packed rows
+        except Exception:  # whatever a model raises, it means that it can't take packed sequences
             continue
     return None

@@ -20,6 +20,4 @@ def alike(first: Tensor, second: Tensor) -> bool:
 
 def stack_of(model: nn.Module) -> nn.Module:
     """The module that holds the list of layers."""
-    return next(
-        part for part in model.modules() if any(isinstance(c, nn.ModuleList) for c in part.children())
-    )
+    return next(m for m in model.modules() if any(isinstance(c, nn.ModuleList) for c in m.children()))

@@ -9,28 +9,10 @@ from numbers import Real
 from typing import Any
 
 from evenstep.errors import UserError
-from evenstep.metrics.inputs import CLASSES, NUMBERS, TAGS, TEXTS, are_classes, are_numbers
+from evenstep.metrics.inputs import INPUTS_OF, are_classes, are_numbers
 
 Metric = Callable[[list, list], dict[str, float]]
 """Takes predictions and references. A score that is undefined for them is left out of the result."""
-
-# The class in offline.py that computes each name, and what it takes.
-OFFLINE_METRICS = {
-    "accuracy": ("Classification", CLASSES),
-    "f1": ("Classification", CLASSES),
-    "f1_micro": ("Classification", CLASSES),
-    "precision": ("Classification", CLASSES),
-    "recall": ("Classification", CLASSES),
-    "matthews_correlation": ("Classification", CLASSES),
-    "pearson": ("Regression", NUMBERS),
-    "spearman": ("Regression", NUMBERS),
-    "mse": ("Regression", NUMBERS),
-    "mae": ("Regression", NUMBERS),
-    "bleu": ("Bleu", TEXTS),
-    "chrf": ("Chrf", TEXTS),
-    "rouge": ("Rouge", TEXTS),
-    "seqeval": ("Seqeval", TAGS),
-}
 
 
 def load_metric(name: str) -> Metric:
@@ -39,7 +21,7 @@ def load_metric(name: str) -> Metric:
     Call the result on one process, with every row. Rows stay in memory, as evaluate's cache files are shared
     between jobs and can give one job the score of another.
     """
-    if name in OFFLINE_METRICS:
+    if name in INPUTS_OF:
         return partial(compute_built_in, name)
 
     import evaluate
@@ -49,7 +31,7 @@ def load_metric(name: str) -> Metric:
     except Exception as error:  # Loading runs the module's own code, which may raise anything.
         raise UserError(
             f"--metrics: could not load {name!r} ({summary(error)}). Give the path of an evaluate module, "
-            f"its Hub name if you are online, or a built-in name: {', '.join(OFFLINE_METRICS)}."
+            f"its Hub name if you are online, or a built-in name: {', '.join(INPUTS_OF)}."
         ) from error
     return partial(compute_loaded, name, module)
 
@@ -57,13 +39,13 @@ def load_metric(name: str) -> Metric:
 def compute_built_in(name: str, predictions: list, references: list) -> dict[str, float]:
     if not references:
         return {}
-    class_name, inputs = OFFLINE_METRICS[name]
+    inputs = INPUTS_OF[name]
     if not inputs.fit(predictions, references):
         raise wrong_inputs(name, f"it takes {inputs.description}", predictions, references)
 
-    from evenstep.metrics import offline
+    from evenstep.metrics.offline import Offline
 
-    module = getattr(offline, class_name)(config_name=name, keep_in_memory=True)
+    module = Offline(config_name=name, keep_in_memory=True)
     # The libraries warn of undefined scores and rare classes, both routine on a small evaluation set.
     with warnings.catch_warnings(action="ignore"):
         return flatten(module.compute(predictions=predictions, references=references))
@@ -84,10 +66,8 @@ def compute_loaded(name: str, module: Any, predictions: list, references: list) 
 def would_truncate(module: Any, predictions: list, references: list) -> bool:
     """Whether evaluate would silently cut fractions off, to fit a module that declares integers."""
     options = module.features if isinstance(module.features, list) else [module.features]
-    takes_integers = all("int" in getattr(option.get("predictions"), "dtype", "") for option in options)
-    return (
-        takes_integers and are_numbers(predictions, references) and not are_classes(predictions, references)
-    )
+    whole = all("int" in getattr(option.get("predictions"), "dtype", "") for option in options)
+    return whole and are_numbers(predictions, references) and not are_classes(predictions, references)
 
 
 def flatten(result: Mapping, prefix: str = "") -> dict[str, float]:

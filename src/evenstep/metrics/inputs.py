@@ -1,14 +1,14 @@
 """What each built-in metric takes. evaluate casts instead of checking: to it, 0.9 is class 0."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 
-@dataclass(frozen=True)
-class Inputs:
+class Inputs(NamedTuple):
+    kind: str
+    dtype: str
     description: str
     fit: Callable[[list, list], bool]
 
@@ -50,7 +50,11 @@ def is_list_of_strings(value: Any) -> bool:
     return isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)
 
 
-CLASSES = Inputs("class numbers, or lists of 0 and 1 for multi-label rows", are_classes)
-NUMBERS = Inputs("numbers, or equally long lists of numbers", are_numbers)
-TEXTS = Inputs("texts", are_texts)
-TAGS = Inputs("lists of tags, one for each word", are_tags)
+CLASSES = Inputs("classes", "int64", "class numbers, or lists of 0 and 1 for multi-label rows", are_classes)
+NUMBERS = Inputs("numbers", "float64", "numbers, or equally long lists of numbers", are_numbers)
+INPUTS_OF = {
+    **dict.fromkeys(("accuracy", "f1", "f1_micro", "precision", "recall", "matthews_correlation"), CLASSES),
+    **dict.fromkeys(("pearson", "spearman", "mse", "mae"), NUMBERS),
+    **dict.fromkeys(("bleu", "chrf", "rouge"), Inputs("texts", "string", "texts", are_texts)),
+    "seqeval": Inputs("tags", "string", "lists of tags, one for each word", are_tags),
+}

@@ -1,62 +1,57 @@
-"""The built-in evaluate modules. Each imports the library behind it only when it computes."""
+"""The built-in metrics, as one evaluate module. Each imports the library behind it only when it computes."""
 
 import re
 from collections.abc import Callable
 from statistics import fmean
-from typing import Any
 
 import evaluate
 import numpy as np
 from datasets import Features, List, Value
 
+from evenstep.metrics.inputs import INPUTS_OF
+
 CHUNK_TAG = re.compile(r"[BIO]|[BIES]-.*")
 
 
-def info(description: str, *row_types: Any) -> evaluate.MetricInfo:
-    """Describes a module whose predictions and references are both of one of `row_types`."""
-    features = [Features({"predictions": row_type, "references": row_type}) for row_type in row_types]
-    return evaluate.MetricInfo(description=description, citation="", features=features)
+class Offline(evaluate.Metric):
+    """Its `config_name` is the metric's name."""
 
-
-class Classification(evaluate.Metric):
     def _info(self) -> evaluate.MetricInfo:
-        return info("The score of classes that config_name names.", Value("int64"), List(Value("int64")))
+        kind, value = INPUTS_OF[self.config_name].kind, Value(INPUTS_OF[self.config_name].dtype)
+        rows = {"texts": [value], "tags": [List(value)]}.get(kind, [value, List(value)])
+        features = [Features({"predictions": row, "references": row}) for row in rows]
+        return evaluate.MetricInfo(description=self.config_name, citation="", features=features)
 
     def _compute(self, predictions: list, references: list) -> dict[str, float]:
-        from sklearn import metrics
-
-        name, predicted, true = self.config_name, np.array(predictions), np.array(references)
-        if name == "accuracy":
-            return {name: metrics.accuracy_score(true, predicted)}
-        if name == "matthews_correlation":
-            return {name: mean_correlation(metrics.matthews_corrcoef, true, predicted)}
-        score, average = {
-            "f1": (metrics.f1_score, "macro"),
-            "f1_micro": (metrics.f1_score, "micro"),
-            "precision": (metrics.precision_score, "macro"),
-            "recall": (metrics.recall_score, "macro"),
-        }[name]
-        if true.shape[1:] == (1,):  # scikit-learn would read one label as the two classes 0 and 1.
-            average = "binary"
-        return {name: score(true, predicted, average=average, zero_division=0)}
+        name, kind = self.config_name, INPUTS_OF[self.config_name].kind
+        if kind in ("classes", "numbers"):
+            score = score_classes if kind == "classes" else score_numbers
+            return {name: score(name, np.array(predictions), np.array(references))}
+        if kind == "texts":
+            return score_texts(name, predictions, references)
+        return score_tags(predictions, references)
 
 
-class Regression(evaluate.Metric):
-    def _info(self) -> evaluate.MetricInfo:
-        return info("The score of numbers that config_name names.", Value("float64"), List(Value("float64")))
+def score_classes(name: str, predicted: np.ndarray, true: np.ndarray) -> float:
+    from sklearn import metrics
 
-    def _compute(self, predictions: list, references: list) -> dict[str, float]:
-        name, predicted, true = self.config_name, np.array(predictions), np.array(references)
-        # Not scikit-learn's, which raise on the NaN that a diverged model predicts.
-        if name == "mse":
-            return {name: np.square(predicted - true).mean()}
-        if name == "mae":
-            return {name: np.abs(predicted - true).mean()}
+    if name == "accuracy":
+        return metrics.accuracy_score(true, predicted)
+    if name == "matthews_correlation":
+        return mean_correlation(metrics.matthews_corrcoef, true, predicted)
+    score, _, average = name.partition("_")
+    if true.shape[1:] == (1,):  # scikit-learn would read one label as the two classes 0 and 1.
+        average = "binary"
+    return getattr(metrics, f"{score}_score")(true, predicted, average=average or "macro", zero_division=0)
 
-        from scipy import stats
 
-        test = {"pearson": stats.pearsonr, "spearman": stats.spearmanr}[name]
-        return {name: mean_correlation(lambda x, y: test(x, y).statistic, true, predicted)}
+def score_numbers(name: str, predicted: np.ndarray, true: np.ndarray) -> float:
+    if name in ("mse", "mae"):  # not scikit-learn's, which raise on the NaN that a diverged model predicts
+        return (np.square if name == "mse" else np.abs)(predicted - true).mean()
+    from scipy import stats
+
+    test = {"pearson": stats.pearsonr, "spearman": stats.spearmanr}[name]
+    return mean_correlation(lambda x, y: test(x, y).statistic, true, predicted)
 
 
 def mean_correlation(correlate: Callable[..., float], true: np.ndarray, predicted: np.ndarray) -> float:
@@ -66,38 +61,19 @@ def mean_correlation(correlate: Callable[..., float], true: np.ndarray, predicte
     return float(np.mean(values)) if values else np.nan
 
 
-class Bleu(evaluate.Metric):
-    def _info(self) -> evaluate.MetricInfo:
-        return info("Corpus BLEU from 0 to 100, with sacrebleu's defaults.", Value("string"))
+def score_texts(name: str, predictions: list[str], references: list[str]) -> dict[str, float]:
+    """Corpus BLEU or chrF to 100, with sacrebleu's defaults; or the mean ROUGE F-measures, unstemmed."""
+    if name != "rouge":
+        from sacrebleu import BLEU, CHRF
 
-    def _compute(self, predictions: list[str], references: list[str]) -> dict[str, float]:
-        from sacrebleu import BLEU
+        corpus = BLEU(force=True) if name == "bleu" else CHRF()  # force: no warning on tokenized text
+        return {name: corpus.corpus_score(predictions, [references]).score}
+    from rouge_score.rouge_scorer import RougeScorer
 
-        # force only silences the warning about text that looks tokenized.
-        return {"bleu": BLEU(force=True).corpus_score(predictions, [references]).score}
-
-
-class Chrf(evaluate.Metric):
-    def _info(self) -> evaluate.MetricInfo:
-        return info("Corpus chrF from 0 to 100, with sacrebleu's defaults.", Value("string"))
-
-    def _compute(self, predictions: list[str], references: list[str]) -> dict[str, float]:
-        from sacrebleu import CHRF
-
-        return {"chrf": CHRF().corpus_score(predictions, [references]).score}
-
-
-class Rouge(evaluate.Metric):
-    def _info(self) -> evaluate.MetricInfo:
-        return info("The mean ROUGE F-measures of the rows, from 0 to 1, with no stemming.", Value("string"))
-
-    def _compute(self, predictions: list[str], references: list[str]) -> dict[str, float]:
-        from rouge_score.rouge_scorer import RougeScorer
-
-        names = ["rouge1", "rouge2", "rougeL"]
-        scorer = RougeScorer(names, tokenizer=RougeTokenizer())
-        rows = [scorer.score(true, predicted) for predicted, true in zip(predictions, references)]
-        return {name: fmean(row[name].fmeasure for row in rows) for name in names}
+    names = ["rouge1", "rouge2", "rougeL"]
+    scorer = RougeScorer(names, tokenizer=RougeTokenizer())
+    rows = [scorer.score(true, predicted) for predicted, true in zip(predictions, references)]
+    return {name: fmean(row[name].fmeasure for row in rows) for name in names}
 
 
 class RougeTokenizer:
@@ -113,20 +89,16 @@ class RougeTokenizer:
         return self.TOKEN.findall(text.lower())
 
 
-class Seqeval(evaluate.Metric):
-    def _info(self) -> evaluate.MetricInfo:
-        return info("Scores of entities and accuracy of words, as conlleval has them.", List(Value("string")))
+def score_tags(predictions: list[list[str]], references: list[list[str]]) -> dict[str, float]:
+    """Scores of entities and the accuracy of words, as conlleval has them."""
+    from seqeval.metrics.sequence_labeling import accuracy_score, precision_recall_fscore_support
 
-    def _compute(self, predictions: list[list[str]], references: list[list[str]]) -> dict[str, float]:
-        from seqeval.metrics.sequence_labeling import accuracy_score, precision_recall_fscore_support
-
-        if not any(references):
-            return {}
-        precision, recall, f1, _ = precision_recall_fscore_support(
-            with_prefixes(references), with_prefixes(predictions), average="micro", zero_division=0
-        )
-        accuracy = accuracy_score(references, predictions)
-        return {"f1": f1, "precision": precision, "recall": recall, "accuracy": accuracy}
+    if not any(references):
+        return {}
+    tags = with_prefixes(references), with_prefixes(predictions)
+    precision, recall, f1, _ = precision_recall_fscore_support(*tags, average="micro", zero_division=0)
+    accuracy = accuracy_score(references, predictions)
+    return {"f1": f1, "precision": precision, "recall": recall, "accuracy": accuracy}
 
 
 def with_prefixes(sentences: list[list[str]]) -> list[list[str]]:

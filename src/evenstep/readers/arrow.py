@@ -22,10 +22,8 @@ def load_dataset(source: Source) -> Any:
         if path.is_dir():
             loaded = datasets.load_from_disk(str(path))
         else:
-            config = source.reading.dataset_config
-            loaded = datasets.load_dataset(
-                source.path, config, split=source.split, streaming=source.streaming
-            )
+            config, streams = source.reading.dataset_config, source.streaming
+            loaded = datasets.load_dataset(source.path, config, split=source.split, streaming=streams)
     # The Hub, the network and the data set's files each fail with types of their own.
     except Exception as error:
         if path.is_dir():
@@ -41,11 +39,11 @@ def _class_namer(feature: Any) -> Callable[[Any], Any] | None:
     """A function that turns the ClassLabel numbers in a value into ClassNames; None if there are none."""
     if isinstance(feature, dict):
         namers = {key: namer for key, inner in feature.items() if (namer := _class_namer(inner))}
-        if not namers:
-            return None
-        return lambda record: (
-            record and record | {key: namer(record.get(key)) for key, namer in namers.items()}
-        )
+
+        def name_all(record: Any) -> Any:
+            return record and record | {key: namer(record.get(key)) for key, namer in namers.items()}
+
+        return name_all if namers else None
     if hasattr(feature, "feature"):
         item_namer = _class_namer(feature.feature)
         return item_namer and (lambda items: items and [item_namer(item) for item in items])
@@ -70,12 +68,6 @@ class ArrowRecords(Records):
             for record in batch.to_pylist():
                 self.done += 1
                 yield self.done, self.name_classes(record)
-
-    def position(self) -> int:
-        return self.done
-
-    def seek(self, position: int) -> None:
-        self.done = position
 
 
 class StreamedRecords(Records):

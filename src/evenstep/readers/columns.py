@@ -69,12 +69,8 @@ def choose_columns(
         if len(candidates) != 1:
             raise _undecided(file, column, candidates, fields)
         choice[column] = candidates
-    return {
-        column: choice[column]
-        for column in layout
-        if column in choice
-        and (source.needs_labels or not column.is_label or any(field.values for field in choice[column]))
-    }
+    empty = [column for column in choice if column.is_label and not any(f.values for f in choice[column])]
+    return {c: choice[c] for c in layout if c in choice and (source.needs_labels or c not in empty)}
 
 
 def _flagged(
@@ -116,14 +112,9 @@ def _by_name(layout: Layout, fields: list[Field], flagged: dict[str, list[Field]
     choice = {column: flagged[column.flag] for column in layout if column.flag in flagged}
     for column in layout:
         if column not in choice:
-            found = [
-                field
-                for field in _unused(fields, choice)
-                if plain(field.name) in column.obvious_names
-                and (
-                    column.kind in ("image", "raw") or not any(isinstance(v, dict) for v in field.values[:1])
-                )
-            ]
+            found = [field for field in _unused(fields, choice) if plain(field.name) in column.obvious_names]
+            if column.kind not in ("image", "raw"):
+                found = [field for field in found if not any(isinstance(v, dict) for v in field.values[:1])]
             if found:
                 choice[column] = [field for field in found if plain(field.name) == column.key] or found
     return choice
@@ -134,10 +125,7 @@ def _shortfall(layout: Layout, choice: Choice) -> tuple[int, ...]:
     missing = [column for column in layout if column not in choice and not column.optional]
     inputs = [column for column in missing if not column.is_label]
     beyond_flags = sum(column.flag is None for column in inputs)
-    wrong_kind = sum(
-        not found[0].could_be("messages") if column.kind == "messages" else found[0].could_be("messages")
-        for column, found in choice.items()
-    )
+    wrong_kind = sum(found[0].could_be("messages") != (c.kind == "messages") for c, found in choice.items())
     return beyond_flags, not choice, len(inputs) + wrong_kind, len(missing)
 
 

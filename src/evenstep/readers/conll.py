@@ -18,9 +18,8 @@ class Conll(LineRecords):
 
     def __init__(self, lines: Lines) -> None:
         self.name, self.lines = lines.name, lines
-        head = [
-            _cells(line) for line in lines.peek() if line.strip() and not line.startswith(("#", "-DOCSTART-"))
-        ]
+        filled = [line for line in lines.peek() if line.strip()]
+        head = [_cells(line) for line in filled if not line.startswith(("#", "-DOCSTART-"))]
         self.width = Counter(map(len, head)).most_common(1)[0][0] if head else 1
         self.is_numbered = self.width > 2 and all(re.fullmatch(r"\d+([.-]\d+)?", cells[0]) for cells in head)
         if self.is_numbered and self.width == len(_CONLL_U):

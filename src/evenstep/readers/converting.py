@@ -23,9 +23,8 @@ def rows_of(
     """Each row with its line. A row that has an empty text or label is None."""
     choice = choose_columns(records.name, find_fields(sample, records.columns), sample, layouts, source)
     names = {column: listing(field.name for field in fields) for column, fields in choice.items()}
-    logger.info(
-        f"{records.name}: " + ", ".join(f"{column.key} from {name}" for column, name in names.items())
-    )
+    chosen = ", ".join(f"{column.key} from {name}" for column, name in names.items())
+    logger.info(f"{records.name}: {chosen}")
     getters = [(column, _getter(column, fields, records, source)) for column, fields in choice.items()]
     per_word = [column.key for column in choice if column.kind in ("words", "tags")]
     for line, record in records:
@@ -41,11 +40,8 @@ def rows_of(
                 break
             row[column.key] = "" if value is None and column.kind == "text" else value
         else:
-            if (
-                per_word
-                and len(lengths := [len(row[key]) for key in per_word if row[key]]) > 1
-                and len(set(lengths)) > 1
-            ):
+            lengths = [len(row[key]) for key in per_word if row[key]]
+            if len(set(lengths)) > 1:
                 raise UserError(
                     f"{records.name}, {records.unit} {line}: {lengths[0]} words but {lengths[-1]} tags. "
                     "Each word needs one tag."

@@ -35,11 +35,8 @@ class Field:
         if not self.name or _BOOKKEEPING.fullmatch(self.name.strip()) or re.search("[a-z]I[dD]$", self.name):
             return True
         counted = [str(value) for value in self.values]
-        return (
-            len(counted) >= 5
-            and self.path == (0,)
-            and any(counted == [str(first + n) for n in range(len(counted))] for first in (0, 1))
-        )
+        counts = any(counted == [str(first + n) for n in range(len(counted))] for first in (0, 1))
+        return counts and len(counted) >= 5 and self.path == (0,)
 
     @property
     def is_numeric(self) -> bool:
@@ -56,11 +53,8 @@ class Field:
         if kind == "text":
             return any(type(value) is str for value in self.values) and not self.is_numeric
         if kind == "image":
-            return (
-                isinstance(first, bytes | Path)
-                or (isinstance(first, dict) and "bytes" in first)
-                or (isinstance(first, str) and Path(first).suffix.lower() in IMAGE_SUFFIXES)
-            )
+            named = isinstance(first, str) and Path(first).suffix.lower() in IMAGE_SUFFIXES
+            return named or ("bytes" in first if isinstance(first, dict) else isinstance(first, bytes | Path))
         holds_dicts = isinstance(first, list) and any(isinstance(item, dict) for item in first)
         if kind == "messages":
             return holds_dicts or (isinstance(first, str) and first.startswith("[{"))

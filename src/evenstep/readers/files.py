@@ -34,11 +34,9 @@ def local_path(name: str) -> Path:
 def is_hub_name(name: str) -> bool:
     """Whether this is worth asking the Hub about. A mistyped file name isn't."""
     path = Path(name)
-    return (
-        bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name))
-        and not re.fullmatch(r"\.([a-z]{1,8}|bz2)", path.suffix.lower())
-        and not Path(path.parts[0]).exists()
-    )
+    has_form = bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name))
+    is_file_name = re.fullmatch(r"\.([a-z]{1,8}|bz2)", path.suffix.lower())
+    return has_form and not is_file_name and not Path(path.parts[0]).exists()
 
 
 def split_of(name: str) -> str | None:
@@ -77,9 +75,7 @@ def entries(folder: Path) -> list[Path]:
 def split_folder(folder: Path, source: Source) -> Path:
     """The subfolder of the wanted split, where subfolders are splits; otherwise the folder itself."""
     names = [path.name for path in entries(folder) if path.is_dir()]
-    splits = [
-        name for name in names if any(name.lower() in s for s in _SPLITS.values()) or name == source.split
-    ]
+    splits = [name for name in names if name == source.split or name.lower() in sum(_SPLITS.values(), ())]
     # Beside `bus` and `car`, `train` is a class.
     if len(splits) > 1 or (splits and (splits == names or source.split in splits)):
         return folder / choose_split(splits, source, str(folder))
@@ -87,17 +83,13 @@ def split_folder(folder: Path, source: Source) -> Path:
 
 
 def is_saved_dataset(path: Path) -> bool:
-    return (path / "dataset_dict.json").is_file() or (
-        (path / "state.json").is_file() and (path / "dataset_info.json").is_file()
-    )
+    is_one_split = (path / "state.json").is_file() and (path / "dataset_info.json").is_file()
+    return is_one_split or (path / "dataset_dict.json").is_file()
 
 
 def data_files(folder: Path) -> list[Path]:
-    return [
-        path
-        for path in entries(folder)
-        if path.is_file() and not _NOT_DATA.fullmatch(path.name) and path.suffix.lower() not in IMAGE_SUFFIXES
-    ]
+    files = [path for path in entries(folder) if path.is_file() and not _NOT_DATA.fullmatch(path.name)]
+    return [file for file in files if file.suffix.lower() not in IMAGE_SUFFIXES]
 
 
 def find_files(name: str, source: Source) -> list[Path]:
@@ -124,19 +116,14 @@ def find_files(name: str, source: Source) -> list[Path]:
         return _of_one_split(files, source, name, is_glob=True)
     if re.search(r"[*?]", name):
         raise UserError(f"No file matches {name}.")
-    nearby = (
-        f" {path.parent} holds {listing(p.name for p in entries(path.parent))}."
-        if path.parent.is_dir()
-        else ""
-    )
+    folder = path.parent
+    nearby = f" {folder} holds {listing(p.name for p in entries(folder))}." if folder.is_dir() else ""
     raise UserError(f"There is no file or folder {name}.{nearby}")
 
 
 def _of_one_split(files: list[Path], source: Source, name: str, is_glob: bool) -> list[Path]:
     in_one_folder = len({file.parent for file in files}) == 1
-    splits = {
-        file: split_of(file.name) or (None if in_one_folder else split_of(file.parent.name)) for file in files
-    }
+    splits = {f: split_of(f.name) or (None if in_one_folder else split_of(f.parent.name)) for f in files}
     found = set(splits.values())
     if found == {None} and not source.split or (is_glob and len(found - {None}) <= 1):
         return files
@@ -148,7 +135,6 @@ def _of_one_split(files: list[Path], source: Source, name: str, is_glob: bool) -
         split = choose_split(sorted(filter(None, found)), source, name)
         chosen = [file for file in files if splits[file] == split]
     if len(chosen) < len(files):
-        logger.info(
-            f"{name}: reading {listing((file.name for file in chosen), most=3)}, of {len(files)} files."
-        )
+        names = listing((file.name for file in chosen), most=3)
+        logger.info(f"{name}: reading {names}, of {len(files)} files.")
     return chosen

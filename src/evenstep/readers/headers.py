@@ -51,11 +51,8 @@ def find_header(file: str, rows: list[NumberedRow], known: set[str], flag: bool 
 def _full_rows(rows: list[list[str]], width: int) -> list[int]:
     """Those of the first rows that aren't plainly titles, which fill one cell or are narrow."""
     filled = Counter(sum(map(bool, row)) for row in rows).most_common(1)[0][0]
-    return [
-        index
-        for index, row in enumerate(rows[:MAX_TITLE_ROWS])
-        if sum(map(bool, row)) >= min(2, filled) and len(row) >= min(width, filled)
-    ] or [0]
+    top = {index: row for index, row in enumerate(rows[:MAX_TITLE_ROWS]) if len(row) >= min(width, filled)}
+    return [index for index, row in top.items() if sum(map(bool, row)) >= min(2, filled)] or [0]
 
 
 def _known_names(row: list[str], rows: list[list[str]], known: set[str]) -> int:
@@ -67,11 +64,8 @@ def _known_names(row: list[str], rows: list[list[str]], known: set[str]) -> int:
 def _columns(row: list[str], below: list[list[str]]) -> list[tuple[str, list[str]]]:
     """Each cell of `row` with the values below it. Copies don't count: joined files repeat their header."""
     others = [other for other in below if other != row]
-    return [
-        (cell, values)
-        for index, cell in enumerate(row)
-        if cell and (values := [other[index] for other in others if index < len(other) and other[index]])
-    ]
+    columns = [[other[i] for other in others if i < len(other) and other[i]] for i in range(len(row))]
+    return [(cell, values) for cell, values in zip(row, columns) if cell and values]
 
 
 def _recurs(row: list[str], below: list[list[str]]) -> bool:
@@ -97,7 +91,5 @@ def _is_header(row: list[str], below: list[list[str]]) -> bool | None:
     # A class that no other row has is a name, provided that the other classes all recur.
     has_classes = any(min(Counter(values).values()) >= 2 and len(values) >= 5 for _, values in columns)
     is_brief = all(len(cell.split()) <= 2 and not cell[:1].isdigit() for cell in row)
-    texts_are_longer = any(
-        sum(len(v.split()) > 2 for v in values) >= 0.3 * len(values) for _, values in columns
-    )
-    return True if has_classes and is_brief and texts_are_longer else None
+    has_texts = any(sum(len(v.split()) > 2 for v in values) >= 0.3 * len(values) for _, values in columns)
+    return True if has_classes and is_brief and has_texts else None

@@ -82,18 +82,15 @@ def _after_spaces(text: str, index: int) -> int:
 def _unwrapped(document: Any, file: str, source: Source) -> list[Any]:
     if not isinstance(document, dict):
         return document if isinstance(document, list) else [document]
-    tables = [
-        key for key, value in document.items() if isinstance(value, list) and value and _are_rows(value)
-    ]
+    tables = [key for key, value in document.items() if _are_rows(value)]
     if tables and all(map(split_of, tables)):
         return document[choose_split(tables, source, file)]
     if len(tables) > 1 and not _WRAPPERS.intersection(tables):
         raise UserError(
             f"{file}: {listing(tables)} could each hold the rows. Save the one you mean by itself."
         )
-    wrappers = [
-        key for key in tables if key in _WRAPPERS or not any(isinstance(v, str) for v in document.values())
-    ]
+    has_text = any(isinstance(value, str) for value in document.values())
+    wrappers = [key for key in tables if key in _WRAPPERS or not has_text]
     if len(wrappers) == 1 or len(_WRAPPERS.intersection(wrappers)) == 1:
         return document[max(wrappers, key=_WRAPPERS.__contains__)]
     columns = list(document.values())
@@ -103,8 +100,9 @@ def _unwrapped(document: Any, file: str, source: Source) -> list[Any]:
     return [document]
 
 
-def _are_rows(items: list[Any]) -> bool:
-    return isinstance(items[0], dict) and not items[0].keys() & {"role", "from"}
+def _are_rows(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and not first.keys() & {"role", "from"}
 
 
 def _checked(row: Any, where: str) -> dict[str, Any]:

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from evenstep.errors import UserError
-from evenstep.readers.records import Records
+from evenstep.readers.records import LineRecords, Records
 from evenstep.readers.text_file import Lines
 
 logger = logging.getLogger(__name__)
 
 
-class PlainText(Records):
+class PlainText(LineRecords):
     def __init__(self, lines: Lines) -> None:
         self.name, self.lines, self.blank = lines.name, lines, 0
         self.columns = ["text"]
@@ -34,9 +34,6 @@ class PlainText(Records):
     def seek(self, position: list[Any]) -> None:
         self.lines.seek(position[0])
         self.blank = position[1]
-
-    def close(self) -> None:
-        self.lines.close()
 
 
 class AlignedText(Records):

@@ -104,9 +104,7 @@ def signature(source: Source) -> str | None:
     path, digest = local_path(source.path), hashlib.sha256()
     if is_saved_dataset(path):
         # Not the caches that `map` leaves beside the data.
-        files = sorted(
-            file for file in path.rglob("*") if file.is_file() and not file.name.startswith("cache-")
-        )
+        files = sorted(f for f in path.rglob("*") if f.is_file() and not f.name.startswith("cache-"))
     elif images := _images(source):
         for image in images:
             status = image.stat()
@@ -118,9 +116,8 @@ def signature(source: Source) -> str | None:
     for file in files + (find_files(source.targets, source) if source.targets else []):
         try:
             with file.open("rb") as content:
-                digest.update(
-                    f"{file.absolute()!a}".encode() + hashlib.file_digest(content, "sha256").digest()
-                )
+                digest.update(f"{file.absolute()!a}".encode())
+                digest.update(hashlib.file_digest(content, "sha256").digest())
         except OSError as error:
             raise UserError(f"{file} can't be read: {error.strerror}.") from None
     return digest.hexdigest()
@@ -151,9 +148,6 @@ def _openers(source: Source, layouts: Sequence[Layout]) -> list[Callable[[], Rec
 
 def _warn_of_empty_rows(records: Records, lines: list[int], count: int) -> None:
     shown = [*map(str, lines), *([f"{count - len(lines):,} more"] if count > len(lines) else [])]
-    where = (
-        f"{records.unit}s {', '.join(shown[:-1])} and {shown[-1]}"
-        if count > 1
-        else f"{records.unit} {lines[0]}"
-    )
+    numbers = " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
+    where = f"{records.unit}{'s' * (count > 1)} {numbers}"
     logger.warning(f"{records.name}: left out {count:,} row(s) with an empty text or label, on {where}.")

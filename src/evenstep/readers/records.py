@@ -14,6 +14,7 @@ class Records(ABC):
     name: str
     """The file, as messages show it."""
 
+    done = 0
     unit = "line"
     """What the number of a record counts."""
 
@@ -24,12 +25,12 @@ class Records(ABC):
     def __iter__(self) -> Iterator[tuple[int, Any]]:
         """Each record from the position on, with its line. Never reads ahead of what it has given."""
 
-    @abstractmethod
     def position(self) -> Any:
-        """A JSON value for `seek`."""
+        """A JSON value for `seek`. Unless a format can do better, it is the count of records given."""
+        return self.done
 
-    @abstractmethod
-    def seek(self, position: Any) -> None: ...
+    def seek(self, position: Any) -> None:
+        self.done = position
 
     def close(self) -> None:  # noqa: B027 (some formats hold nothing open)
         pass
@@ -62,15 +63,9 @@ class ListedRecords(Records):
     unit = "row"
 
     def __init__(self, name: str, records: list[Any]) -> None:
-        self.name, self.records, self.done = name, records, 0
+        self.name, self.records = name, records
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
         while self.done < len(self.records):
             self.done += 1
             yield self.done, self.records[self.done - 1]
-
-    def position(self) -> int:
-        return self.done
-
-    def seek(self, position: int) -> None:
-        self.done = position

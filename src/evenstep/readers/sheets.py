@@ -41,11 +41,8 @@ class Sheet(Table):
         if name is not None:
             found = [sheet for sheet in sheets if plain(sheet.title) == plain(name)]
         else:
-            tops = {
-                sheet: {plain(cell) for row in islice(self._rows(sheet), MAX_TITLE_ROWS) for cell in row}
-                for sheet in sheets
-                if sheet.sheet_state == "visible"
-            }
+            shown = {s: islice(self._rows(s), MAX_TITLE_ROWS) for s in sheets if s.sheet_state == "visible"}
+            tops = {sheet: {plain(cell) for row in rows for cell in row} for sheet, rows in shown.items()}
             filled = [sheet for sheet, cells in tops.items() if cells]
             found = [sheet for sheet in filled if tops[sheet] & known] or filled or sheets[:1]
         if len(found) != 1:
@@ -67,12 +64,6 @@ class Sheet(Table):
         for cells in self._rows(self.sheet, self.done):
             self.done += 1
             yield self.done, cells + [""] * (self.widest - len(cells))
-
-    def position(self) -> int:
-        return self.done
-
-    def seek(self, position: int) -> None:
-        self.done = position
 
     def close(self) -> None:
         self.book.close()

@@ -121,6 +121,5 @@ class Lines:
 
 
 def too_long(file: str, line: int) -> UserError:
-    return UserError(
-        f"{file}, line {line}: a row may have at most {MAX_ROW_CHARACTERS:,} characters. Split it."
-    )
+    limit = f"a row may have at most {MAX_ROW_CHARACTERS:,} characters"
+    return UserError(f"{file}, line {line}: {limit}. Split it.")

@@ -15,16 +15,8 @@ from typing import Any, Self
 
 from evenstep.errors import listing
 
-IMAGE_SUFFIXES = frozenset(
-    {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-)
-ROLES = {
-    "human": "user",
-    "gpt": "assistant",
-    "chatgpt": "assistant",
-    "bot": "assistant",
-    "model": "assistant",
-}
+IMAGE_SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bot", "model"), "assistant")
 
 _WHOLE = r"[+-]?(?:0|[1-9][0-9]{0,17})"
 _THOUSANDS = r"[+-]?[1-9][0-9]{0,2}"
@@ -76,11 +68,8 @@ def is_number(value: Any) -> bool:
 
 def has_decimal_comma(value: Any) -> bool:
     """Whether this value shows that the commas in its column are decimal ones."""
-    return (
-        isinstance(value, str)
-        and is_number(value)
-        and bool(re.search(r",([0-9]{1,2}|[0-9]{4,})$|^-?0,", value))
-    )
+    pattern = r",([0-9]{1,2}|[0-9]{4,})$|^-?0,"
+    return isinstance(value, str) and is_number(value) and bool(re.search(pattern, value))
 
 
 def as_text(value: Any) -> str | None:

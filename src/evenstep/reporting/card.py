@@ -11,22 +11,20 @@ from evenstep.tasks.base import Task
 
 def model_card(task: Task, metrics: dict[str, float], data: dict[str, Any], versions: dict[str, str]) -> str:
     config = task.config
-    base = config.model or task.default_model
+    base = None if config.from_scratch else config.model or task.default_model
     is_adapter = config.lora and not config.merge_lora
     header = {
         "library_name": task.default_model and ("peft" if is_adapter else "transformers"),
         "pipeline_tag": getattr(task, "pipeline_tag", None),
-        "base_model": base if base and not Path(base).is_absolute() and not config.from_scratch else None,
+        "base_model": base if base and not Path(base).is_absolute() else None,
         "tags": ["evenstep"],
     }
-    origin = (
-        f"Fine-tuned from `{short(base)}`" if base and not config.from_scratch else "Trained from scratch"
-    )
+    origin = f"Fine-tuned from `{short(base)}`" if base else "Trained from scratch"
     sources = {"training": config.train_data or task.sample, "evaluation": config.eval_data}
     rows = {
-        role: f"{facts['rows']:,} rows, " + (f"from {short(sources[role])}" if sources[role] else "held out")
-        for role, facts in data.items()
-        if facts
+        role: f"{split['rows']:,} rows, " + (f"from {short(sources[role])}" if sources[role] else "held out")
+        for role, split in data.items()
+        if split
     }
     if config.streaming:
         rows["training"] = f"streamed from {short(sources['training'])}"

@@ -16,9 +16,7 @@ STYLE = {
     "svg.fonttype": "none",
     "font.size": 10,
     "axes.edgecolor": "#c9ced6",
-    "axes.spines.left": False,
-    "axes.spines.right": False,
-    "axes.spines.top": False,
+    **{f"axes.spines.{side}": False for side in ("left", "right", "top")},
     "axes.formatter.useoffset": False,
     "axes.grid": True,
     "axes.grid.axis": "y",
@@ -47,7 +45,7 @@ class Chart:
 
 
 def draw_charts(log: list[dict]) -> list[Chart]:
-    keys = dict.fromkeys(key for line in log for key in line)
+    keys = dict.fromkeys(key for entry in log for key in entry)
     charts = {"Loss": [read_curve(log, "loss"), read_curve(log, "eval_loss")]}
     for key in keys:
         name, curve = key.removeprefix("eval_"), read_curve(log, key)
@@ -63,11 +61,8 @@ def draw_charts(log: list[dict]) -> list[Chart]:
 
 
 def read_curve(log: list[dict], key: str) -> Curve:
-    points = {
-        line["step"]: line[key]
-        for line in log
-        if isinstance(line.get(key), int | float) and math.isfinite(line[key])
-    }
+    numbers = {entry["step"]: entry[key] for entry in log if isinstance(entry.get(key), int | float)}
+    points = {step: value for step, value in numbers.items() if math.isfinite(value)}
     if key.startswith("eval_"):
         return Curve("evaluation", EVALUATION_COLOUR, points)
     return Curve("training", TRAINING_COLOUR, points)

@@ -2,7 +2,6 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable
 from itertools import groupby
 from typing import Any
 
@@ -21,18 +20,13 @@ class Evaluation:
         self.metrics: dict[str, float] = {}
         """Empty if no row has a label."""
 
-    def add(
-        self,
-        ids: Tensor,
-        losses: dict[str, Tensor],
-        predicted: Iterable[dict[int, Any]],
-        tokens: Iterable[int],
-    ) -> None:
-        """One gather. `predicted` and `tokens` have an entry for each process."""
-        by_id = {number: one for of_process in predicted for number, one in of_process.items()}
+    def add(self, ids: Tensor, losses: dict[str, Tensor], others: list[tuple[dict[int, Any], int]]) -> None:
+        """One gather. `others` has each process's predictions by id, and the positions that it computed."""
+        by_id = {number: one for predicted, _ in others for number, one in predicted.items()}
         for number, *parts in zip(ids.tolist(), *(loss.tolist() for loss in losses.values())):
             self.scored.append((number, dict(zip(losses, parts)), by_id[number]))
-        self.seconds, self.padded_tokens = time.perf_counter() - self.began, self.padded_tokens + sum(tokens)
+        self.seconds = time.perf_counter() - self.began
+        self.padded_tokens += sum(tokens for _, tokens in others)
 
     def summarize(self, task: Task) -> dict[str, float]:
         """Fill `predictions`, in input order, and return the metrics."""
@@ -44,16 +38,17 @@ class Evaluation:
         for index, row in enumerate(split.rows):
             parts = of_row.get(index, [])
             predicted = [one for _, _, one in parts]
-            line = {"index": index} | (task.decode(row, predicted) if parts else {"prediction": None})
+            line: Prediction = {"index": index}
+            line |= task.decode(row, predicted) if parts else {"prediction": None}
             if counted := [losses for number, losses, _ in parts if targets[number]]:
                 loss = sum(value for losses in counted for value in losses.values())
                 line["loss"] = loss / sum(targets[number] for number, _, _ in parts)
             for losses in counted:
                 for name, value in losses.items():
                     sums[name] += value
-            self.predictions.append(
-                line | ({"line": row["_line"]} if split.has_gaps and "_line" in row else {})
-            )
+            if split.has_gaps and "_line" in row:
+                line["line"] = row["_line"]
+            self.predictions.append(line)
         if not (total := sum(targets)):
             return {}
         loss = sum(sums.values()) / total

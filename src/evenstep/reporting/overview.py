@@ -20,13 +20,11 @@ logger = logging.getLogger(__name__)
 
 
 def show_start(
-    task: Task, backend: Backend, train: Split | None, held: Split | None, planner: Planner | None
+    task: Task, backend: Backend, train: Split | None, held_out: Split | None, planner: Planner | None
 ) -> None:
     config = task.config
     if task.untrained and not train:
-        logger.warning(
-            f"{config.model} has no trained weights for {', '.join(task.untrained)}: they are random."
-        )
+        logger.warning(f"{config.model} has no weights for {listing(task.untrained)}: they are random.")
     new = f"; new layers: {listing(task.untrained, 3)}" if task.untrained else ""
     model = config.model or task.default_model or "built by the task"
     overview = {
@@ -34,7 +32,7 @@ def show_start(
         "Model": f"{model}{' with LoRA' * config.lora}{new}",
         "Devices": backend.describe(),
         "Rows": ", ".join(
-            size_of(split, use) for split, use in ((train, "train"), (held, "evaluate")) if split
+            size_of(one, use) for one, use in ((train, "train"), (held_out, "evaluate")) if one
         ),
     }
     if train and planner:
@@ -96,8 +94,7 @@ def show_end(metrics: dict[str, float], folder: Path, files: list[str], *, train
         if len(command) > console.width - 2:
             command = command.replace(" --model", " \\\n    --model")
         if is_shown():  # not wrapped at a space, so that it can be copied
-            console.print(
-                f"Next, open report.html, or try the model on your own rows:\n  {command}", soft_wrap=True
-            )
+            console.print("Next, open report.html, or try the model on your own rows:")
+            console.print(f"  {command}", soft_wrap=True)
     elif "report.html" in files:
         logger.info("Next, open report.html.")

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable
 from functools import cache
-from importlib.resources import files
 from pathlib import Path
 from typing import Any, Literal
 
@@ -59,9 +58,7 @@ def write_report(
 def load_template() -> jinja2.Template:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters.update(number=format_number, cell=lambda value: shorten(format_value(value)))
-    return environment.from_string(
-        files("evenstep.reporting").joinpath("report.html.jinja").read_text("utf-8")
-    )
+    return environment.from_string(Path(__file__).with_name("report.html.jinja").read_text("utf-8"))
 
 
 def format_number(value: float) -> str:

@@ -69,11 +69,8 @@ def predicted_classes(scored: list[dict]) -> list[tuple[Class, int]]:
 
 def count_outcomes(scored: list[dict]) -> Counter[tuple[tuple[Class, ...], tuple[Class, ...]]]:
     """How many labelled rows have each pair of labels and predictions."""
-    return Counter(
-        (classes(row["label"]), classes(row.get("prediction")))
-        for row in scored
-        if row.get("label") is not None
-    )
+    labelled = (row for row in scored if row.get("label") is not None)
+    return Counter((classes(row["label"]), classes(row.get("prediction"))) for row in labelled)
 
 
 def classes(value: Any) -> tuple[Class, ...]:
@@ -85,9 +82,7 @@ def classes(value: Any) -> tuple[Class, ...]:
 def worst_rows(scored: list[dict], most: int) -> list[dict]:
     """The rows of highest loss, where NaN is highest of all."""
     with_loss = (row for row in scored if row.get("loss") is not None)
-    return heapq.nlargest(
-        most, with_loss, key=lambda row: math.inf if math.isnan(row["loss"]) else row["loss"]
-    )
+    return heapq.nlargest(most, with_loss, key=lambda r: math.inf if math.isnan(r["loss"]) else r["loss"])
 
 
 def spread_rows(scored: list[dict], most: int) -> list[dict]:

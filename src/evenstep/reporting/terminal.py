@@ -45,9 +45,7 @@ def show_messages(is_main: bool | None = None) -> None:
     logger.handlers, logger.propagate = [Messages(is_main)], False
     logger.setLevel(logging.INFO)
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")
-    warnings.filterwarnings(
-        "ignore", message=".*(find_unused_parameters=True|`broadcast_buffers` is deprecated)"
-    )
+    warnings.filterwarnings("ignore", ".*(find_unused_parameters=True|`broadcast_buffers` is deprecated)")
     # A skipped step and a resume both step the scheduler without the optimizer, on purpose.
     warnings.filterwarnings("ignore", message=r"Detected call of `lr_scheduler.step\(\)`")
     if not is_main:
@@ -64,13 +62,9 @@ def is_shown() -> bool:
 def number(value: float | None) -> str:
     if value is None:
         return "-"
-    return (
-        f"{value:,}"
-        if isinstance(value, int)
-        else f"{value:.4f}"
-        if 1e-3 <= abs(value) < 1e6
-        else f"{value:.3g}"
-    )
+    if isinstance(value, int):
+        return f"{value:,}"
+    return f"{value:.4f}" if 1e-3 <= abs(value) < 1e6 else f"{value:.3g}"
 
 
 def describe_metrics(metrics: dict[str, float]) -> str:
@@ -95,16 +89,12 @@ class Bar:
 
     def __enter__(self) -> Self:
         if self.owns_live:
-            columns = [
-                TextColumn("{task.description:<10}"),
-                BarColumn(16),
-                TextColumn("{task.fields[facts]}"),
-            ]
+            columns = TextColumn("{task.description:<10}"), BarColumn(16), TextColumn("{task.fields[status]}")
             # No thread to refresh it, since loader workers are forked while it is up.
             Bar.live = Progress(*columns, console=console, auto_refresh=False, transient=True)
             Bar.live.start()
         if Bar.live:
-            self.row = Bar.live.add_task(self.label, total=self.total, completed=self.done, facts="")
+            self.row = Bar.live.add_task(self.label, total=self.total, completed=self.done, status="")
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -124,14 +114,14 @@ class Bar:
             return
         self.shown_at, (then, done_then) = now, self.recent[0]
         rate = (self.done - done_then) / max(now - then, 1e-9)
-        facts = [
+        status = [
             f"{self.done:,}" + (f"/{self.total:,}" if self.total else ""),
             note,
             f"{rate:.1f} {self.unit}s/s" if rate >= 1 else f"{1 / rate:.1f} s/{self.unit}",
             f"{clock((self.total - self.done) / rate)} left" if self.total else "",
         ]
-        text = "  ".join(fact for fact in facts if fact)
+        text = "  ".join(part for part in status if part)
         if Bar.live:
-            Bar.live.update(self.row, completed=self.done, facts=text, refresh=True)
+            Bar.live.update(self.row, completed=self.done, status=text, refresh=True)
         else:
             logger.info(f"{self.label} {text}")

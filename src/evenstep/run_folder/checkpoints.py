@@ -31,7 +31,6 @@ from evenstep.storage import saved_steps
 
 logger = logging.getLogger(__name__)
 
-
 OUTLINE = "named_state.pickle"
 
 
@@ -44,9 +43,7 @@ class Checkpoints:
 
     def parts(self) -> dict[str, Any]:
         """The named state, and whatever was given to `accelerator.register_for_checkpointing`."""
-        registered = {
-            f"registered-{n}": part for n, part in enumerate(self.backend.accelerator._custom_objects)
-        }
+        registered = {f"registered-{n}": p for n, p in enumerate(self.backend.accelerator._custom_objects)}
         return {name: unwrapped(part) for name, part in (self.named | registered).items()}
 
     def path(self, step: int) -> Path:
@@ -60,9 +57,7 @@ class Checkpoints:
     def save(self, progress: Progress, keep: int) -> None:
         accelerator, path = self.backend.accelerator, self.path(progress.step)
         partial, tensors = storage.partial_path(path), self.model_tensors()
-        weights: dict[str, Tensor] = {
-            name: tensor for name, tensor in tensors.items() if isinstance(tensor, nn.Parameter)
-        }
+        weights = [tensor for tensor in tensors.values() if isinstance(tensor, nn.Parameter)]
         if not all(from_everyone(accelerator, all_finite(weights, self.backend))):
             raise Stopped(
                 f"Error: the weights are no longer finite at step {progress.step}, and were not saved. "
@@ -78,11 +73,9 @@ class Checkpoints:
         def publish() -> None:
             with reporting_failure(partial):
                 (partial / OUTLINE).write_bytes(pickle.dumps(outline))
-                state = {"progress": asdict(progress), "scaler": scaler, "files": checksums(partial)}
-                storage.write_json(
-                    partial / "state.json",
-                    {"format": storage.FORMAT, "checksum": checksum_of(state), **state},
-                )
+                state: dict = {"progress": asdict(progress), "scaler": scaler, "files": checksums(partial)}
+                state |= {"checksum": checksum_of(state), "format": storage.FORMAT}
+                storage.write_json(partial / "state.json", state)
                 storage.publish(partial, path)
             self.prune(keep)
 
@@ -101,10 +94,8 @@ class Checkpoints:
 
     def load_weights(self, step: int) -> None:
         tensors, stored = self.model_tensors(), stored_tensors(self.path(step))
-        names = {*tensors, *(name for name in stored if name.startswith("weights/"))}
-        if unlike := sorted(
-            n for n in names if n not in tensors or tensors[n].shape != getattr(stored.get(n), "shape", None)
-        ):
+        theirs = {(name, tensor.shape) for name, tensor in stored.items() if name.startswith("weights/")}
+        if unlike := sorted(name for name, _ in theirs ^ {(name, t.shape) for name, t in tensors.items()}):
             raise UserError(
                 f"{self.path(step)} doesn't fit the model, for one at {unlike[0].removeprefix('weights/')}. "
                 "Restore the model and the task as they were, or start a new run."
@@ -171,9 +162,7 @@ def newest_whole(folder: Path) -> dict[str, Any] | None:
             return verified(path)
         except ValueError as damage:
             aside = next(p for n in count(1) if not (p := folder / f"damaged-{n}-{path.name}").exists())
-            logger.warning(
-                f"The checkpoint {path} is damaged ({damage}). Moved it to {aside.name}, and falling back."
-            )
+            logger.warning(f"The checkpoint {path} is damaged ({damage}). Moved it to {aside.name}.")
             path.rename(aside)
     return None
 

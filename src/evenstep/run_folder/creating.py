@@ -1,5 +1,6 @@
 """Making a folder for a run, and keeping two runs out of one."""
 
+from contextlib import suppress
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -8,15 +9,8 @@ from filelock import FileLock, Timeout
 
 from evenstep.errors import UserError
 
-RUN_FILES = (
-    "config.yaml",
-    "log.jsonl",
-    "model",
-    "checkpoints",
-    "metrics.json",
-    "predictions.jsonl",
-    "report.html",
-)
+RESULTS = ("metrics.json", "predictions.jsonl", "report.html")
+RUN_FILES = ("config.yaml", "log.jsonl", "model", "checkpoints", *RESULTS)
 
 
 def refuse_if_taken(output_dir: str | None, advice: str) -> None:
@@ -34,16 +28,13 @@ def make_folder(output_dir: str | None, name: str) -> Path:
         stem = f"runs/{datetime.now():%Y%m%d-%H%M%S}-{name}"
         for attempt in count(1):
             folder = Path(stem if attempt == 1 else f"{stem}-{attempt}")
-            try:
+            with suppress(FileExistsError):
                 folder.mkdir(parents=True)
                 break
-            except FileExistsError:
-                continue
         return folder
     except OSError as error:
-        raise UserError(
-            f"Can't create {error.filename}: {error.strerror}. Choose another --output_dir."
-        ) from error
+        cause = f"Can't create {error.filename}: {error.strerror}."
+        raise UserError(f"{cause} Choose another --output_dir.") from error
 
 
 def lock(folder: Path) -> FileLock:
@@ -52,9 +43,7 @@ def lock(folder: Path) -> FileLock:
     try:
         held.acquire(timeout=6)  # a killed run's loader workers may hold it for 5 s more
     except Timeout:
-        raise UserError(
-            f"Another live run is using {folder}. Stop it, or choose another --output_dir."
-        ) from None
+        raise UserError(f"Another live run is using {folder}. Stop it, or change --output_dir.") from None
     except OSError as error:
         raise UserError(f"Can't write to {folder}: {error.strerror}. Choose another --output_dir.") from error
     return held

@@ -20,9 +20,7 @@ def tracker_names(config: Config) -> list[str]:
         if name not in LOGGER_TYPE_TO_CLASS:
             raise UserError(f"--report_to takes none, {', '.join(LOGGER_TYPE_TO_CLASS)}; not {name}.")
         if name not in map(str, get_available_trackers()):  # Accelerate would pass over it in silence
-            raise UserError(
-                f"The tracker {name} isn't installed. Run pip install {name}, or change --report_to."
-            )
+            raise UserError(f"{name} isn't installed. Run pip install {name}, or change --report_to.")
     return names
 
 

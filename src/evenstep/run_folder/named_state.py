@@ -57,14 +57,11 @@ def load_into(part: Any, state: Any, module: nn.Module) -> None:
         for _ in range(state):
             part.step()
     elif isinstance(part, Optimizer):
-        by_number = {
-            n: slots for n, name in enumerate(weight_names(part, module)) if (slots := state.pop(name, {}))
-        }
+        names = weight_names(part, module)
+        by_number = {number: slots for number, name in enumerate(names) if (slots := state.pop(name, {}))}
         groups = part.state_dict()["param_groups"]
         if len(saved := state.get("param_groups", groups)) != len(groups):
-            raise UserError(
-                f"The checkpoint has {len(saved)} parameter groups, not {len(groups)}. Start a new run."
-            )
+            raise UserError(f"The run had {len(saved)} parameter groups, not {len(groups)}. Start a new run.")
         for group, stored in zip(groups, saved):
             ours = (*OF_THE_DEVICE, "lr", "initial_lr") if "initial_lr" in group else OF_THE_DEVICE
             group.update({key: value for key, value in stored.items() if key not in ours})

@@ -21,13 +21,9 @@ def versions() -> dict[str, str]:
     return {"evenstep": __version__, "python": platform.python_version(), **libraries}
 
 
-def save_model(
-    folder: Path, task: Task, model: nn.Module, metrics: dict[str, float], data: dict[str, Any]
-) -> None:
-    config, unsaid = task.config, task.config.flat(lambda flag: flag.with_model is None)
-    flags = config.flat(lambda flag: flag.with_model) | {
-        k: v for k, v in config.options.items() if k in unsaid
-    }
+def save_model(folder: Path, task: Task, model: nn.Module, metrics: dict, data: dict[str, Any]) -> None:
+    flags, unsaid = task.config.flat(lambda f: f.with_model), task.config.flat(lambda f: f.with_model is None)
+    flags |= {name: value for name, value in task.config.options.items() if name in unsaid}
     with storage.written_aside(folder) as partial:
         partial.mkdir()
         task.save(model, partial)
@@ -36,16 +32,12 @@ def save_model(
         storage.write_whole(partial / "README.md", model_card(task, metrics, data, versions()))
 
 
-def write_results(
-    folder: Path, task: Task, evaluation: Evaluation | None, log: list[dict[str, Any]]
-) -> list[str]:
+def write_results(folder: Path, task: Task, evaluation: Evaluation | None, log: list[dict]) -> list[str]:
     """Returns the names of the files. Rows without labels give predictions only."""
     written = []
     if evaluation:
-        with (
-            storage.written_aside(folder / "predictions.jsonl") as partial,
-            partial.open("w", encoding="utf-8") as file,
-        ):
+        path = folder / "predictions.jsonl"
+        with storage.written_aside(path) as partial, partial.open("w", encoding="utf-8") as file:
             for line in evaluation.predictions:
                 file.write(json.dumps(finite_or_null(line)) + "\n")
         written.append("predictions.jsonl")

@@ -1,5 +1,6 @@
 """Whether a run folder may be continued with these settings and this data."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,8 @@ def differences(config: Config, earlier: dict[str, Any]) -> list[str]:
     now["task"], before["task"] = Path(now["task"]).name, Path(before["task"]).name
     if has_moved(before["model"], now["model"]):
         before["model"] = now["model"]
-    return [
-        f"--{name} was {before[name]!r} and is now {now[name]!r}" for name in now if before[name] != now[name]
-    ]
+    changed = [name for name in now if before[name] != now[name]]
+    return [f"--{name} was {before[name]!r} and is now {now[name]!r}" for name in changed]
 
 
 def has_moved(before: str | None, now: str | None) -> bool:
@@ -29,39 +29,25 @@ def has_moved(before: str | None, now: str | None) -> bool:
     return Path(before).is_absolute() and Path(before).name == Path(now).name
 
 
-def refuse_changes(
-    config: Config, summary: dict[str, Any], earlier: dict[str, Any], earlier_summary: dict[str, Any]
-) -> None:
-    """A run may be made longer. Any other change to its result is refused."""
+def compare_runs(config: Config, summary: dict, earlier: dict, earlier_summary: dict) -> str | None:
+    """How the run grows, if it was made longer. Any other change to its result is refused."""
     changes = differences(config, earlier)
     for role, now in summary["data"].items():
         before = earlier_summary["data"][role]
         if now != before and (not changes or (now or {}).get("rows") != (before or {}).get("rows")):
-            changes.append(
-                f"the {role} data has changed: it was {described(before)} and is now {described(now)}"
-            )
-    changes = changes or [
-        f"the run had {before} {unit} and now has only {now}"
-        for now, before, unit in run_lengths(config, summary, earlier, earlier_summary)
-        if now < before
-    ]
-    if changes:
-        raise UserError(
-            f"Can't resume {config.output_dir}, since the result would not be that run's:\n  "
-            + "\n  ".join(changes)
-            + "\nRestore them, or start a new run with another --output_dir."
-        )
-
-
-def run_lengths(
-    config: Config, summary: dict[str, Any], earlier: dict[str, Any], earlier_summary: dict[str, Any]
-) -> list[tuple[float, float, str]]:
-    """The length now and before, in each unit that limits the run."""
-    lengths = [(summary["steps"], earlier_summary["steps"], "steps")]
+            changes.append(f"the {role} data has changed from {described(before)} to {described(now)}")
+    lengths = [(summary["steps"] or math.inf, earlier_summary["steps"] or math.inf, "steps")]
     if config.streaming:
         lengths.append((config.num_train_epochs, earlier["num_train_epochs"], "epochs"))
-    return [(now or float("inf"), before or float("inf"), unit) for now, before, unit in lengths]
+    shorter = [f"the run had {old} {unit} and now has only {new}" for new, old, unit in lengths if new < old]
+    if changes or shorter:
+        raise UserError(
+            f"Can't resume {config.output_dir}, since the result would not be that run's:\n  "
+            + "\n  ".join(changes or shorter)
+            + "\nRestore them, or start a new run with another --output_dir."
+        )
+    return next((f"{old} to {new} {unit}" for new, old, unit in lengths if new > old), None)
 
 
 def described(data: dict[str, Any] | None) -> str:
-    return f"{data['rows']:,} rows with digest {data['digest'][:8]}" if data else "absent"
+    return f"{data['rows']:,} rows with digest {data['digest'][:8]}" if data else "none"

@@ -32,7 +32,7 @@ from evenstep.run_folder.log import Log, tracker_names
 from evenstep.run_folder.named_state import is_schedule, take_apart
 from evenstep.run_folder.progress import Progress
 from evenstep.run_folder.results import save_model, versions, write_results
-from evenstep.run_folder.resuming import refuse_changes, run_lengths
+from evenstep.run_folder.resuming import compare_runs
 from evenstep.tasks.base import Task
 
 logger = logging.getLogger(__name__)
@@ -54,20 +54,18 @@ class RunFolder:
         self,
         task: Task,
         train: Split,
-        held: Split | None,
+        held_out: Split | None,
         module: nn.Module,
-        state: dict[str, Any],
+        state: dict,
         backend: Backend,
     ) -> None:
         self.task, self.config, self.accelerator = task, task.config, backend.accelerator
-        splits = {"training": train, "evaluation": held}
+        splits = {"training": train, "evaluation": held_out}
         self.summary: dict[str, Any] = {
             "format": storage.FORMAT,
             "finished": False,
             "steps": train.total_steps(task.config),
-            "data": {
-                role: one and {"rows": len(one.rows), "digest": one.digest} for role, one in splits.items()
-            },
+            "data": {role: s and {"rows": len(s.rows), "digest": s.digest} for role, s in splits.items()},
             "versions": versions(),
             "state": task.state_to_save(),
         }
@@ -96,30 +94,21 @@ class RunFolder:
         earlier, summary = storage.read_run_config(folder), storage.read_if_there(folder / "run.json")
         finished = bool(earlier and summary["finished"])
         if finished or (earlier and storage.saved_steps(folder / "checkpoints")):
-            refuse_changes(config, self.summary, earlier, summary)
-            lengths = run_lengths(config, self.summary, earlier, summary)
-            if longer := [f"{before} to {now} {unit}" for now, before, unit in lengths if now > before]:
-                logger.warning(
-                    f"The run grows from {longer[0]}, so the learning-rate schedule is recomputed."
-                )
+            if growth := compare_runs(config, self.summary, earlier, summary):
+                logger.warning(f"The run grows from {growth}, so the learning-rate schedule is recomputed.")
             elif finished:
-                logger.info(
-                    f"The run in {folder} is finished. To go on, raise --max_steps or --num_train_epochs."
-                )
+                logger.info(f"{folder} is finished. To go on, raise --max_steps or --num_train_epochs.")
                 return folder, True, None
         found = newest_whole(folder / "checkpoints") if config.resume else None
         if finished and not found:
-            raise UserError(
-                f"{folder} has no checkpoint to go on from. Start a new run with --model {folder}."
-            )
+            raise UserError(f"{folder} has no checkpoint to go on from. Start anew with --model {folder}.")
         if config.resume and not found:
             logger.info(f"No checkpoint in {folder}: starting from the beginning.")
         self.summary["id"] = summary.get("id") or uuid.uuid4().hex
         storage.write_json(folder / "run.json", self.summary)
-        settings = config.flat() | {"output_dir": str(folder.absolute())}
-        storage.write_whole(
-            folder / "config.yaml", yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
-        )
+        flags = config.flat() | {"output_dir": str(folder.absolute())}
+        text = yaml.safe_dump(flags, sort_keys=False, allow_unicode=True)
+        storage.write_whole(folder / "config.yaml", text)
         step = found["progress"]["step"] if found else 0
         self.log = Log(folder, self.summary["id"], step, config, self.accelerator)
         self.to_close.callback(self.log.close)
@@ -146,9 +135,8 @@ class RunFolder:
         if self.config.eval_steps:
             logger.info(f"Step {step}: evaluation {describe_metrics(metrics)}")
 
-    @property
-    def minutes_unsaved(self) -> float:
-        return (time.monotonic() - self.saved_at) / 60
+    def is_time_to_save(self) -> bool:
+        return 0 < self.config.save_minutes * 60 <= time.monotonic() - self.saved_at
 
     def save(self, progress: Progress) -> None:
         if self.log:
@@ -177,10 +165,8 @@ class RunFolder:
         if whole := on_main(self.accelerator, is_whole):
             logger.info(f"Keeping the best model, from step {best}.")
             self.checkpoints.load_weights(best)
-            parts = self.checkpoints.parts().items()
-            self.checkpoints.load_named(
-                best, {n: p for n, p in parts if not (isinstance(p, Optimizer) or is_schedule(p))}
-            )
+            parts = {n: p for n, p in self.checkpoints.parts().items() if not isinstance(p, Optimizer)}
+            self.checkpoints.load_named(best, {n: p for n, p in parts.items() if not is_schedule(p)})
         return whole
 
     def finish(self, module: Any, evaluation: Evaluation | None) -> None:

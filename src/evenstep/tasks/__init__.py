@@ -5,7 +5,7 @@ import importlib.util
 import inspect
 import logging
 import sys
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, make_dataclass
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -24,15 +24,14 @@ BUILT_IN_TASKS = {
     for path in sorted(Path(__file__).parent.glob("[a-z]*.py"))
     if path.stem != "base" and path.stem.isidentifier()
 }
+NoOptions = make_dataclass("NoOptions", [])
 DEFAULT_TASK = min(BUILT_IN_TASKS, key=lambda name: name != "text-classification", default="")
 
 
 def make_task(config: Config) -> "Task":
     task = task_class(config.task)(config)
-    task.state, folder = (
-        storage.read_model_notes(config.model).get("state", {}),
-        Path(config.output_dir or ""),
-    )
+    task.state = storage.read_model_notes(config.model).get("state", {})
+    folder = Path(config.output_dir or "")
     if config.resume and storage.saved_steps(folder / "checkpoints"):
         # Not fitted again: training a tokenizer, for one, need not give the same result twice.
         task.state = storage.read_if_there(folder / "run.json").get("state", {})
@@ -40,10 +39,8 @@ def make_task(config: Config) -> "Task":
         raise UserError(f"--lora is for the built-in text tasks, not for {config.task}: leave it out.")
     for owner in BUILT_IN_TASKS if config.task in BUILT_IN_TASKS else ():
         for flag in fields(task_options(owner)):
-            if flag.name not in config.options and config.task_flags.get(flag.name) not in (
-                None,
-                flag.default,
-            ):
+            is_set = config.task_flags.get(flag.name) not in (None, flag.default)
+            if is_set and flag.name not in config.options:
                 logger.warning(f"--{flag.name} is for {owner}, and {config.task} ignores it.")
     return task
 
@@ -54,14 +51,11 @@ def task_class(task: str) -> Any:
         module = importlib.import_module(f"{__name__}.{BUILT_IN_TASKS[task].stem}")
         own = [one for one in vars(module).values() if is_task(one) and inspect.getmodule(one) is module]
         if not own:
-            raise UserError(
-                f"{module.__file__} defines no task. Code that tasks share goes in tasks/shared/."
-            )
+            raise UserError(f"{module.__file__} defines no task. Shared code goes in tasks/shared/.")
         return own[-1]
     if not file.endswith(".py"):
-        raise UserError(
-            f"There is no task {task!r}. --task takes {', '.join(BUILT_IN_TASKS)} or file.py:Class."
-        )
+        names = ", ".join(BUILT_IN_TASKS)
+        raise UserError(f"There is no task {task!r}. --task takes {names} or file.py:Class.")
     if not is_task(found := getattr(import_file(Path(file)), name, None)):
         raise UserError(f"{file} has no class {name} that derives from evenstep.Task. Check --task.")
     return found
@@ -71,11 +65,6 @@ def is_task(value: Any) -> bool:
     from evenstep.tasks.base import Task  # only now, since it imports torch
 
     return isinstance(value, type) and issubclass(value, Task)
-
-
-@dataclass
-class NoOptions:
-    pass
 
 
 def task_options(task: str) -> Any:

@@ -72,9 +72,7 @@ class Chat(GeneratingTask):
             ids, is_target = self.mark_answers(row["messages"] + answer)
             prompt = self.tokenize(self.render(row["messages"], prompting=True))["input_ids"]
         except TemplateError as error:
-            raise UserError(
-                f"{locate_row(row)}: the model's chat template refuses this row: {error}"
-            ) from error
+            raise UserError(f"{locate_row(row)}: the chat template refuses this row: {error}") from error
         kept = self.max_length
         room = min(kept, (self.positions or kept + self.new_tokens) - self.new_tokens)
         data = {"input_ids": ids[:kept], "is_target": is_target[:kept], "prompt": prompt[-room:]}

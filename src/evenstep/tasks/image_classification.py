@@ -62,11 +62,8 @@ class ImageClassification(Pretrained):
                 processor = transformers.AutoImageProcessor.from_pretrained(self.source, backend="pil")
         for setting in ("size", "crop_size"):
             if side and (size := getattr(processor, setting, None)):
-                setattr(
-                    processor,
-                    setting,
-                    type(size)(**{key: side for key, value in dict(size).items() if value}),
-                )
+                sides = {key: side for key, value in dict(size).items() if value}
+                setattr(processor, setting, type(size)(**sides))
         return processor
 
     def head_settings(self) -> dict[str, Any]:
@@ -101,9 +98,8 @@ class ImageClassification(Pretrained):
         image = image.convert("L" if getattr(self.model_config, "num_channels", 3) == 1 else "RGB")
         # With the channels spelled out, since an image 1 or 3 pixels high would be misread.
         array = np.atleast_3d(np.asarray(image))
-        return self.processor(array, input_data_format="channels_last", return_tensors="pt")["pixel_values"][
-            0
-        ]
+        processed = self.processor(array, input_data_format="channels_last", return_tensors="pt")
+        return processed["pixel_values"][0]
 
     def forward(self, model: nn.Module, batch: Batch) -> Tensor:
         return model(pixel_values=batch["inputs"]).logits

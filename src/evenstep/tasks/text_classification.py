@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from evenstep.fast.first_token import only_at, probe_spared_linears
+from evenstep.fast.first_token import only_at, probe_first_token
 from evenstep.readers import Column, Row
 from evenstep.tasks.base import Batch, Conditions, Data, Example, Prediction
 from evenstep.tasks.shared.classifying import LABEL, REGRESSION, SINGLE, Classes, fit_classes
@@ -51,14 +51,13 @@ class TextClassification(TextTask):
 
     def encode_many(self, rows: list[Row]) -> list[Any]:
         texts = [(row["text"], row["text_pair"]) if row.get("text_pair") else row["text"] for row in rows]
-        tokens = self.tokenizer(
-            texts, truncation=True, max_length=self.max_length, return_attention_mask=False
-        )
+        limit = self.max_length
+        tokens = self.tokenizer(texts, truncation=True, max_length=limit, return_attention_mask=False)
         examples = []
         for index, row in enumerate(rows):
             data = {name: values[index] for name, values in tokens.items()}
             length = len(data["input_ids"])
-            truncated = length == self.max_length and self.full_length(texts[index]) > length
+            truncated = length == limit and self.full_length(texts[index]) > length
             data["label"] = self.classes.encode(row)
             examples.append(Example(data, length, targets=int("label" in row), truncated=truncated))
         return examples
@@ -103,15 +102,15 @@ class TextClassification(TextTask):
 
     # A fast path: most classifiers read only the first token, so their last layer can skip the others.
 
-    spared_linears: Sequence[str] = ()
+    first_token_linears: Sequence[str] = ()
 
     def speed_up(self, model: nn.Module, conditions: Conditions) -> None:
         super().speed_up(model, conditions)
         if not conditions.recomputes:  # gradient checkpointing would run the layer again without our hooks
-            self.spared_linears = probe_spared_linears(without_adapters(model))
+            self.first_token_linears = probe_first_token(without_adapters(model))
 
     def logits(self, model: nn.Module, batch: Batch) -> Tensor:
-        if not self.spared_linears:
+        if not self.first_token_linears:
             return super().logits(model, batch)
-        with only_at(self.first_tokens(batch), model, self.spared_linears):
+        with only_at(self.first_tokens(batch), model, self.first_token_linears):
             return super().logits(model, batch)

@@ -13,14 +13,12 @@ from evenstep.tasks.shared.classifying import SINGLE, label_names, label_setting
 from evenstep.tasks.shared.labels import LabelMap, choose_labels
 from evenstep.tasks.shared.text import IGNORED, TextTask
 
-WORD_LIST = Column("text", ("tokens", "words", "text"), "words", "text_column")
-TAG_LIST = Column(
-    "label", ("ner_tags", "tags", "labels", "label", "ner"), "tags", "label_column", is_label=True
-)
+WORDS = Column("text", ("tokens", "words", "text"), "words", "text_column")
+TAGS = Column("label", ("ner_tags", "tags", "labels", "label", "ner"), "tags", "label_column", is_label=True)
 
 
 class TokenClassification(TextTask):
-    layouts = ((WORD_LIST, TAG_LIST),)
+    layouts = ((WORDS, TAGS),)
     sample = "sample:entities.conll"
     default_model = "sentence-transformers/all-MiniLM-L6-v2"
     auto_class = "AutoModelForTokenClassification"
@@ -28,9 +26,7 @@ class TokenClassification(TextTask):
     lora_task_type = "TOKEN_CLS"
     pipeline_tag = "token-classification"
     metrics = ("seqeval",)
-
-    def tokenizer_settings(self) -> dict[str, Any]:
-        return {"add_prefix_space": True}  # or a byte-level tokenizer would glue the words together
+    tokenizer_settings = {"add_prefix_space": True}  # or a byte-level tokenizer would glue words together
 
     def fit(self, rows: Sequence[Row]) -> dict[str, Any]:
         seen = {tag for row in rows for tag in as_iob2(row["label"])}
@@ -46,9 +42,7 @@ class TokenClassification(TextTask):
     def tag_numbers(self, row: Row) -> list[int]:
         # A model trained on IOB1 may have no B- tag for a type.
         tags = zip(as_iob2(row["label"]), row["label"])
-        return [
-            self.labels.number(tag if self.labels.find(tag) is not None else own, row) for tag, own in tags
-        ]
+        return [self.labels.number(own if self.labels.find(tag) is None else tag, row) for tag, own in tags]
 
     def encode(self, row: Row) -> list[Example]:
         """A long sentence becomes several examples, cut between words."""
@@ -95,12 +89,8 @@ class TokenClassification(TextTask):
         return logits.argmax(dim=2).masked_fill(batch["labels"] == IGNORED, IGNORED)
 
     def decode(self, row: Row, predicted: list[Any]) -> Prediction:
-        line = {
-            "prediction": [self.labels.names[tag] for window in predicted for tag in window if tag != IGNORED]
-        }
-        if "label" in row:
-            line["label"] = [self.labels.names[number] for number in self.tag_numbers(row)]
-        return line
+        tags = [self.labels.names[tag] for window in predicted for tag in window if tag != IGNORED]
+        return {"prediction": tags} | ({"label": self.classes_of(row)} if "label" in row else {})
 
     def classes_of(self, row: Row) -> list[Any]:
         return [self.labels.names[number] for number in self.tag_numbers(row)]

@@ -28,11 +28,9 @@ class LabelMap:
         if (number := self.find(label)) is not None:
             return number
         same_letters = [name for name in self.names if name.casefold() == str(label).casefold()]
-        fix = (
-            f"It differs only by case from {same_letters[0]!r}: spell them alike."
-            if same_letters
-            else "Correct or remove the row, or train with it among --labels."
-        )
+        fix = "Correct or remove the row, or train with it among --labels."
+        if same_letters:
+            fix = f"It differs only by case from {same_letters[0]!r}: spell them alike."
         raise UserError(
             f"{locate_row(row)}: the label {label!r} was not seen in training. "
             f"The labels are {listing(self.names)}. {fix}"

@@ -7,6 +7,7 @@ import dis
 import logging
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -52,7 +53,10 @@ class Unedited:
 
 
 def use_chunked_head(task: Any, model: nn.Module) -> None:
-    """Unless the task was edited. Its code is compared, since a probe would miss a rare token's weight."""
+    """Compute the loss without ever making whole logits, if that gives what the task's own methods would.
+
+    Their code is compared, because trying them on a few tokens would miss, say, a weight for a rare one.
+    """
     edited = [name for name in ("forward", "loss", "predict") if is_edited(type(task), name)]
     if edited:
         logger.info(f"The task has a `{edited[0]}` of its own, so it gets whole logits and no chunked head.")
@@ -62,6 +66,8 @@ def use_chunked_head(task: Any, model: nn.Module) -> None:
 
 
 def is_edited(task: type, name: str) -> bool:
+    """Comments and docstrings don't count. Any `predict` will do that never uses its logits."""
+
     def code(method: Callable) -> list[tuple[str, str]]:
         return [(step.opname, repr(step.argval)) for step in dis.get_instructions(method)]
 
@@ -75,9 +81,9 @@ class LossesWithoutLogits(NamedTuple):
     losses: Tensor
 
 
+@dataclass
 class ChunkedHead:
-    def __init__(self, task: Any) -> None:
-        self.task = task
+    task: Any
 
     def collate(self, examples: list[Data], length: int | None) -> Batch:
         batch = type(self.task).collate(self.task, examples, length)
@@ -86,9 +92,8 @@ class ChunkedHead:
     def forward(self, model: nn.Module, batch: Batch) -> LossesWithoutLogits:
         labels, where, inner = batch["labels"], batch["predicting"], without_adapters(model)
         hidden = self.task.run(inner.base_model, batch, use_cache=False).last_hidden_state.flatten(0, 1)
-        losses = token_losses(
-            hidden.index_select(0, where), inner.get_output_embeddings(), labels.flatten()[where]
-        )
+        head = inner.get_output_embeddings()
+        losses = token_losses(hidden.index_select(0, where), head, labels.flatten()[where])
         losses = losses.new_zeros(labels.numel()).index_copy(0, where, losses)
         return LossesWithoutLogits(losses.view_as(labels).sum(dim=1))
 

@@ -18,7 +18,7 @@ from evenstep.storage import model_source
 from evenstep.tasks import BUILT_IN_TASKS, task_class
 from evenstep.tasks.base import Task
 
-# Not config.json, beside which transformers would take an adapter's folder for a whole model.
+# If it were called config.json, transformers would take an adapter's folder for a whole model.
 ADAPTED_CONFIG = "adapted_model_config.json"
 
 
@@ -110,21 +110,20 @@ def adapter_base(source: str) -> str | None:
 def load_model_config(source: str) -> Any:
     adapted = Path(source) / ADAPTED_CONFIG
     with explaining_failure(source):
-        return transformers.AutoConfig.from_pretrained(
-            adapted if adapted.is_file() else adapter_base(source) or source
-        )
+        whole = adapted if adapted.is_file() else adapter_base(source) or source
+        return transformers.AutoConfig.from_pretrained(whole)
 
 
 @contextmanager
 def explaining_failure(source: str) -> Iterator[None]:
-    """Make a failure to load a UserError. transformers' table of weights is hidden: we say what is new."""
+    """Turn a failure to load into a UserError, and hide transformers' table of missing weights."""
     if not Path(source).exists() and (source.startswith((".", "/", "~")) or source.count("/") > 1):
         raise UserError(f"The model folder {source} doesn't exist. Check --model.")
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     if "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
-        huggingface_hub.utils.enable_progress_bars()  # a download's bar is no noise
+        huggingface_hub.utils.enable_progress_bars()  # but do show the progress of a download
     try:
         yield
     except (OSError, ValueError, KeyError, ImportError) as error:
@@ -149,6 +148,4 @@ def infer_task(model: str) -> str:
         for task in BUILT_IN_TASKS:
             if name.endswith(getattr(task_class(task), "architectures", ())):
                 return task
-    raise UserError(
-        f"{model} has no head that tells what it was trained for. Give --task, or train it first."
-    )
+    raise UserError(f"{model} has no head that tells its task. Give --task, or train it first.")

@@ -1,6 +1,8 @@
 """What the text tasks share: the tokenizer, the length limit and packed batches."""
 
+import math
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -35,30 +37,22 @@ class TextTask(Pretrained):
     causal = False
     """Whether the model predicts each next token."""
 
+    tokenizer_settings: dict[str, Any] = {}
     may_pack = True
     packing: Packing | None = None
 
     @cached_property
     def tokenizer(self) -> Any:
-        has_own = (Path(self.source) / "tokenizer_config.json").exists()
+        source = self.source if (Path(self.source) / "tokenizer_config.json").exists() else self.base_source
         with explaining_failure(self.source):
-            tokenizer = transformers.AutoTokenizer.from_pretrained(
-                self.source if has_own else self.base_source, **self.tokenizer_settings()
-            )
-        if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one without a word
-            raise UserError(
-                f"{self.source} has no tokenizer files. Save the tokenizer there, or change --model."
-            )
+            tokenizer = transformers.AutoTokenizer.from_pretrained(source, **self.tokenizer_settings)
+        if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers silently makes an empty one
+            raise UserError(f"{self.source} has no tokenizer files. Save them there, or change --model.")
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
         # Some have no limit, and saved like that, `pipeline` would crash on a long text.
-        tokenizer.model_max_length = min(
-            tokenizer.model_max_length, self.positions or tokenizer.model_max_length
-        )
+        tokenizer.model_max_length = min(tokenizer.model_max_length, self.positions or math.inf)
         return tokenizer
-
-    def tokenizer_settings(self) -> dict[str, Any]:
-        return {}
 
     @cached_property
     def positions(self) -> int | None:
@@ -73,9 +67,7 @@ class TextTask(Pretrained):
     def max_length(self) -> int:  # type: ignore[override]
         flag, asked = self.length_flag()
         if asked and self.positions and asked > self.positions:
-            raise UserError(
-                f"{flag} {asked} is more than the {self.positions} tokens that the model can take."
-            )
+            raise UserError(f"{flag} {asked} is more than the model's limit of {self.positions} tokens.")
         if asked and asked <= self.tokenizer.num_special_tokens_to_add():
             raise UserError(f"{flag} {asked} leaves no room beside the tokenizer's special tokens: raise it.")
         return asked or min(self.tokenizer.model_max_length, 1024)
@@ -86,34 +78,23 @@ class TextTask(Pretrained):
     def cache_key(self) -> str:
         tokenizer = self.tokenizer
         rules = tokenizer.backend_tokenizer if tokenizer.is_fast else None
-        if rules is not None:  # a call leaves these set
+        if rules is not None:  # an earlier call may have left these set
             rules.no_truncation()
             rules.no_padding()
-        return digest(
-            rules.to_str() if rules else tokenizer.get_vocab(),
-            [
-                tokenizer.chat_template,
-                tokenizer.eos_token,
-                tokenizer.truncation_side,
-                transformers.__version__,
-            ],
-            [self.max_length, self.positions, self.head_settings()],
-        )
+        settings = [tokenizer.chat_template, tokenizer.eos_token, tokenizer.truncation_side, self.max_length]
+        of_model = [self.positions, self.head_settings(), transformers.__version__]
+        return digest(rules.to_str() if rules else tokenizer.get_vocab(), settings, of_model)
 
     def end_token(self) -> int:
         if self.tokenizer.eos_token_id is None:
-            raise UserError(
-                f"The tokenizer of {self.source} has no end token. Choose a language model as --model."
-            )
+            raise UserError(f"The tokenizer of {self.source} has no end token. Choose a language model.")
         return self.tokenizer.eos_token_id
 
     def build_model(self) -> nn.Module:
         # transformers would build a "causal" BERT all the same, whose tokens can see their own targets.
         is_masked = type(self.model_config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
         if self.causal and is_masked and not getattr(self.model_config, "is_decoder", False):
-            raise UserError(
-                f"{self.source} is not a causal language model. Choose another --model or --task."
-            )
+            raise UserError(f"{self.source} is not a causal language model. Change --model or --task.")
         return super().build_model()
 
     def speed_up(self, model: nn.Module, conditions: Conditions) -> None:
@@ -150,7 +131,7 @@ class TextTask(Pretrained):
         return batch["packed"]["take"].numel() if "packed" in batch else None
 
     def first_tokens(self, batch: Batch) -> Tensor:
-        """Where each example begins, counted through the rows that the layers see."""
+        """Where each example begins, counted through the sequences that the layers see."""
         if "packed" in batch:
             return batch["packed"]["put"][:, 0]
         ids = batch["inputs"]["input_ids"]
@@ -158,9 +139,7 @@ class TextTask(Pretrained):
 
     def mark_targets(self, ids: list[int], is_target: list[bool]) -> str:
         edges = [i for i in range(len(ids)) if i == 0 or is_target[i] != is_target[i - 1]]
-        parts = [
-            (self.tokenizer.decode(ids[a:b]), is_target[a]) for a, b in zip(edges, [*edges[1:], len(ids)])
-        ]
+        parts = [(self.tokenizer.decode(ids[a:b]), is_target[a]) for a, b in pairwise([*edges, len(ids)])]
         return "".join(f"[[{text}]]" if target else text for text, target in parts)
 
     def save(self, model: Any, folder: Path) -> None:

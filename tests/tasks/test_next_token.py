@@ -1,0 +1,70 @@
+"""When the chunked head stands in for a language model's own methods."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+from evenstep.flags import read_config
+from evenstep.tasks import make_task
+from evenstep.tasks.base import Conditions
+from tests.support.tasks import LanguageModel
+
+
+def sped_up(task):
+    model = task.build_model().eval()
+    task.speed_up(model, Conditions(on_cpu=True))
+    return model
+
+
+@pytest.mark.parametrize("name", ["causal-lm", "chat"])
+def test_the_built_in_language_models_get_the_chunked_head(tiny, name):
+    task = make_task(read_config("train", map(str, tiny.job(name))))
+    model, batch = sped_up(task), task.collate([{"input_ids": [7, 8, 9], "prompt": [7]}], None)
+    model.get_output_embeddings().register_forward_hook(lambda *_: pytest.fail("whole logits were made"))
+    assert task.loss(task.forward(model, batch), batch).shape == (1,)
+
+
+class RareToken(LanguageModel):
+    def loss(self, logits, batch):
+        weight = torch.ones(logits.shape[-1]).index_fill(0, torch.tensor(22), 5)
+        return functional.cross_entropy(
+            logits.transpose(1, 2), batch["labels"], weight, reduction="none"
+        ).sum(1)
+
+
+class OnlyInTraining(LanguageModel):
+    def forward(self, model, batch):
+        return self.logits(model, batch) * (2 if model.training else 1)
+
+
+class Tempered(LanguageModel):
+    def logits(self, model, batch):
+        return super().logits(model, batch) / 2
+
+
+class Guessing(LanguageModel):
+    def predict(self, model, logits, batch):
+        return logits[:, 0].argmax(dim=1)
+
+
+class Masking(LanguageModel):
+    def collate(self, examples, length):
+        batch = super().collate(examples, length)
+        return batch | {"labels": batch["labels"].masked_fill(batch["labels"] == 8, -100)}
+
+
+@pytest.mark.parametrize("kind", [RareToken, OnlyInTraining, Tempered, Guessing, Masking])
+def test_an_edit_gives_the_same_with_the_fast_paths_as_without(tiny, kind):
+    config = read_config("train", map(str, tiny.job("language-model")))
+
+    def results(task, model):
+        for part in model.eval().modules():
+            part.training = part is model  # in training, but with no dropout
+        batch = task.collate([{"input_ids": [7, 8, 22, 1]}, {"input_ids": [9, 10]}], None)
+        output = task.forward(model, batch)
+        loss = task.loss(output, batch)
+        gradient = torch.autograd.grad(loss.sum(), model.get_input_embeddings().weight)
+        return loss, gradient, task.predict(model, output, batch)
+
+    fast, plain = kind(config), kind(config)
+    torch.testing.assert_close(results(fast, sped_up(fast)), results(plain, plain.build_model()))
