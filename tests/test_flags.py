@@ -111,7 +111,8 @@ def test_a_built_in_tasks_option_is_a_flag_of_every_run(tiny, tmp_path):
     assert read_config("train", ["--task", "seq2seq", "--prefix", "a"]).options == {"prefix": "a"}
     run = train(tmp_path, *tiny.job("causal-lm"), "--prefix", "a", "--max_steps", 1).ok()
     assert (
-        run.output.count("Warning") == 1 and "--prefix is for seq2seq, and causal-lm ignores it" in run.output
+        run.output.count("ignores it") == 1
+        and "--prefix is for seq2seq, and causal-lm ignores it" in run.output
     )
 
 

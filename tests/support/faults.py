@@ -120,7 +120,7 @@ def seconds_per_example(by_process):
 def fsdp_on_cpu():
     """Accelerate's own FSDP2 path works over gloo, but it only takes that path on a GPU."""
     from accelerate import DistributedType
-    from accelerate.state import AcceleratorState
+    from accelerate.state import AcceleratorState, PartialState
 
     os.environ.update(
         ACCELERATE_USE_FSDP="true",
@@ -136,6 +136,7 @@ def fsdp_on_cpu():
         plain(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
         if fsdp_plugin is not None:
             self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+            PartialState._shared_state["distributed_type"] = DistributedType.FSDP  # or it is soon reset
 
     AcceleratorState.__init__ = init
 

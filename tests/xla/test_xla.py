@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from tests.support import faults
+from tests.support.checkout import edited_checkout
 from tests.support.jobs import (
     BUILT_IN,
     EXACT,
@@ -165,3 +166,17 @@ def test_the_default_job_runs_through_the_launcher(tmp_path):
     run = shell(*launcher("tpu"), "train.py", *flags, "--output_dir", tmp_path / "xla", env=ON_XLA).ok()
     assert "1 x XLA" in run.output
     assert_same_steps(Result(0, run.output, tmp_path / "xla"), train(tmp_path / "cpu", *flags).ok())
+
+
+def test_edits_take_effect_and_their_state_moves_from_the_cpu(tiny, tmp_path):
+    titles = ("Layer-wise rates", "Label smoothing", "An EMA", "A logged value", "A new flag")
+    copy, flags = (
+        edited_checkout(tmp_path / "copy", *titles),
+        [*tiny.job("causal-lm"), *SHORT, "--momentum", 0.9],
+    )
+    edited = [faults.use_checkout(copy)]
+    assert train(tmp_path / "xla", *flags, hooks=[*edited, faults.signal_in_step(2)]).status == 143
+    command = [*launcher("tpu"), "train.py", "--resume", "--output_dir", tmp_path / "xla"]
+    run = shell(*command, cwd=copy, env=ON_XLA | {"PYTHONPATH": str(copy / "src")}, folder=tmp_path / "xla")
+    assert_same_run(run, train(tmp_path / "cpu", *flags, hooks=edited).ok())
+    assert "1 x XLA" in run.output and "step-2" in run.output
