@@ -70,6 +70,7 @@ def evaluate(module: TaskModule, split: Split, accelerator: Accelerator, backend
     task, evaluation = module.task, Evaluation(split)
     batches = batches_by_length(split.examples, EXAMPLES_PER_GATHER * accelerator.num_processes)
     with (
+        # The module itself, not DDP's wrapper. On a TPU, a task that generates gets a copy on the host.
         backend.evaluating(module, module.rebuild, task.generates) as model,
         closing(Loader(task, model, split, backend, training=False).shares(batches)) as shares,
         Bar("Evaluating", len(split.examples), "example") as bar,
@@ -89,7 +90,7 @@ def evaluate(module: TaskModule, split: Split, accelerator: Accelerator, backend
 
             if accelerator.is_main_process:
                 evaluation.add(ids[real], {name: losses[name][real] for name in losses}, by_process)
-            bar.advance(len(share.batch.examples))
+            bar.advance(len(share.global_batch.examples))
     return_freed_memory()
     evaluation.metrics = on_main(accelerator, lambda: evaluation.summarize(task))
     return evaluation
@@ -98,7 +99,7 @@ def evaluate(module: TaskModule, split: Split, accelerator: Accelerator, backend
 @torch.no_grad()
 def score(model: nn.Module, share: Share, backend: Backend) -> tuple[Tensor, Losses, dict[int, Any]]:
     """This process's example ids, their losses by name, and their predictions by id."""
-    device = next(model.parameters()).device  # on a TPU, a task that generates runs on the host
+    device = next(model.parameters()).device
     outputs = []
     for micro in share.micro_batches:
         with share.catching_oom(micro), backend.autocast():
@@ -110,9 +111,9 @@ def score(model: nn.Module, share: Share, backend: Backend) -> tuple[Tensor, Los
     ids = [number for micro in share.micro_batches for number in micro.ids]
     predicted = [one for _, predictions in outputs for one in predictions.tolist()]
     # A task may leave a named loss out of some batches, but all processes must gather the same ones.
-    names = from_everyone(backend.accelerator, [name for losses, _ in outputs for name in losses])
+    names = from_everyone(backend.accelerator, [name for named, _ in outputs for name in named])
     losses = {
-        name: torch.cat([losses.get(name, torch.zeros(len(predictions))) for losses, predictions in outputs])
+        name: torch.cat([named.get(name, torch.zeros(len(predictions))) for named, predictions in outputs])
         for name in dict.fromkeys(sum(names, []))
     }
     return torch.tensor(ids), losses, dict(zip(ids, predicted))

@@ -1,8 +1,10 @@
 """Train a model:  accelerate launch train.py [--config recipes/X.yaml] [flags]
 
-A step's loss is the sum of its examples' losses, divided by the number of targets in the global batch.
-Every process knows that number, so the gradient is the same however the batch is split among processes
-and micro-batches. The model and its loss are in the task's file; docs/editing.md has common edits.
+A step's loss is the sum of its examples' losses, divided by the number of targets (labels, or tokens to
+predict) in the global batch. Every process knows that number. So, dropout and BatchNorm aside, the gradient
+is the same however the batch is split into the processes' shares, and those into micro-batches.
+
+The model and its loss are in the task's file. docs/editing.md has common edits.
 """
 
 from evenstep.flags import check_flags, read_config, schedule_settings
@@ -101,6 +103,7 @@ def train(config: Config, accelerator: Accelerator, backend: Backend) -> None:
     backend.check_prepared(model)
     # The loader isn't prepared: it already gives each process its share of a batch, and repeats no example.
     loader = Loader(task, module, train_split, backend, training=True)
+    # This times the processes. With --balance speed, the loader gives the faster ones larger shares.
     pace = Pace(accelerator, model, loader.planner, balancing=config.balance == "speed")
 
     state = {"optimizer": optimizer, "scheduler": scheduler}  # all that is named here is saved and resumed
@@ -120,17 +123,18 @@ def train(config: Config, accelerator: Accelerator, backend: Backend) -> None:
         ):
             for share in pace.timed(shares):
                 values = train_step(model, optimizer, scheduler, share, progress.step, accelerator, backend)
-                skipped, is_last = not math.isfinite(values["grad_norm"]), share.batch.is_last
-                progress.advance(share.batch.position, skipped)
+                skipped, is_last = not math.isfinite(values["grad_norm"]), share.global_batch.is_last
+                progress.advance(share.global_batch.position, skipped)
 
                 # One process gets a signal or sees the timer first, but all must act in the same step.
                 own = {"signal": caught.signal, "save": run.is_time_to_save()}
                 everyone = gather_numbers(accelerator, own | pace.measure(share.tokens))
-                signal, values = int(max(everyone["signal"])), values | pace.end_step(everyone)
+                signal = int(max(everyone["signal"]))
+                values |= pace.end_step(everyone)
 
                 bar.show_step(values["loss"])
                 if is_due(config.logging_steps, progress.step) or progress.step == 1 or is_last or skipped:
-                    run.log_step(progress.step, share.batch, values)
+                    run.log_step(progress.step, share.global_batch, values)
                 progress.stop_if_diverged(fp16=accelerator.scaler is not None)
 
                 if eval_split and is_due(config.eval_steps, progress.step) and not is_last:
@@ -169,7 +173,7 @@ def train_step(
     accelerator: Accelerator,
     backend: Backend,
 ) -> dict[str, Any]:
-    """One update from one global batch. What it returns is logged, and each number gets a chart."""
+    """One update. `share` is this process's part of the global batch. The result is logged and charted."""
     config = backend.config
     train_mode(model)
     restore_buffers = remember_buffers(model)  # BatchNorm's running statistics
@@ -183,7 +187,7 @@ def train_step(
     seed_from(config.seed, step)  # from here on all processes draw the same random numbers
 
     # For the log. A loss is 0-d and gather joins along the first axis, so give it one.
-    losses = {name: accelerator.gather(loss.reshape(1)).mean() for name, loss in losses.items()}
+    losses = {name: accelerator.gather(loss.reshape(1)).mean() for name, loss in sorted(losses.items())}
 
     # Accelerate's clipping, unlike torch's, first unscales fp16 gradients and averages those of a TPU.
     norm = accelerator.clip_grad_norm_(model.parameters(), config.max_grad_norm or math.inf)
@@ -193,7 +197,7 @@ def train_step(
         optimizer.zero_grad()
     else:
         discard()
-        backend.skip_step()
+        backend.skip_step()  # lowers fp16's loss scale
     scheduler.step()
     backend.run_graph()  # a TPU computes lazily; elsewhere this does nothing
 
@@ -207,13 +211,13 @@ def accumulate(
     """Gradient accumulation over this process's micro-batches. Returns its part of each named loss."""
     seed_from(backend.config.seed, step, accelerator.process_index)  # each process has its own dropout masks
     # The all-reduce averages over the processes, so multiply by their number to get the sum.
-    scale = accelerator.num_processes / share.batch.targets
+    scale = accelerator.num_processes / share.global_batch.target_count
     totals: dict[str, Tensor] = {}
     for micro in share.micro_batches:
         # DDP all-reduces in the last backward pass only. FSDP does in each, to keep the gradients sharded.
         with nullcontext() if micro.syncs else accelerator.no_sync(model):
             with share.catching_oom(micro), backend.autocast():
-                # Filler, which keeps an idle process in step or a TPU's shapes fixed, gets weight 0.
+                # Filler examples, for an idle process or a TPU's fixed shapes, get weight 0.
                 inputs, weights = micro.inputs, micro.is_real * scale
                 inputs, weights = send_to_device((inputs, weights), accelerator.device, non_blocking=True)
                 by_example = model(inputs, len(weights))

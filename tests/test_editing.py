@@ -3,13 +3,16 @@
 import re
 import sys
 from collections import Counter
+from copy import deepcopy
 
 import pytest
 import torch
 import transformers
 from torch.nn import functional
 
-from evenstep.tasks import BUILT_IN_TASKS
+from evenstep.flags import read_config
+from evenstep.module import build_on_cpu
+from evenstep.tasks import BUILT_IN_TASKS, make_task
 from tests.support import faults
 from tests.support.checkout import block_under, copy_checkout, edited_checkout, replace_in
 from tests.support.jobs import EXACT, LABELS, assert_identical_weights, assert_same_run, needs
@@ -238,7 +241,7 @@ def test_a_copy_that_is_not_the_installed_one_says_so(tmp_path):
 
 
 STATE = "    scored = module  # the model that is evaluated, and written to model/\n"
-STEP = "                progress.advance(share.batch.position, skipped)\n"
+STEP = "                progress.advance(share.global_batch.position, skipped)\n"
 
 
 def test_any_named_state_and_any_scheduler_are_resumed(tiny, tmp_path):
@@ -276,6 +279,16 @@ def test_any_named_state_and_any_scheduler_are_resumed(tiny, tmp_path):
 
     replace_in(script, '"total": torch.zeros(())', '"total": 0.0')
     project.train("number").refused("`state['total']` can't be resumed")
+    replace_in(script, '"total": 0.0', '"total": [nn.Linear(1, 1)]')
+    project.train("nested").refused("`state['total']` can't be resumed")
+
+
+def test_a_deep_copy_of_the_model_normalizes_by_its_own_statistics(tiny):
+    model = build_on_cpu(make_task(read_config("train", map(str, tiny.job("pictures"))))).model.eval()
+    average, pixels = deepcopy(model), torch.rand(2, 1, 5, 5)
+    before = average(pixels)
+    model[1].running_mean += 1
+    assert torch.equal(average(pixels), before) and not torch.equal(model(pixels), before)
 
 
 def test_state_that_a_checkpoint_lacks_is_pointed_out(tiny, tmp_path):

@@ -1,5 +1,7 @@
 """When the chunked head stands in for a language model's own methods."""
 
+import pickle
+
 import pytest
 import torch
 from torch.nn import functional
@@ -21,6 +23,7 @@ def test_the_built_in_language_models_get_the_chunked_head(tiny, name):
     task = make_task(read_config("train", map(str, tiny.job(name))))
     model, batch = sped_up(task), task.collate([{"input_ids": [7, 8, 9], "prompt": [7]}], None)
     model.get_output_embeddings().register_forward_hook(lambda *_: pytest.fail("whole logits were made"))
+    task = pickle.loads(pickle.dumps(task))  # as for a loader worker on macOS or Windows
     assert task.loss(task.forward(model, batch), batch).shape == (1,)
 
 

@@ -27,7 +27,7 @@ class GlobalBatch:
     is_last: bool = False
 
     @property
-    def targets(self) -> int:
+    def target_count(self) -> int:
         return int(self.examples.targets.sum())
 
 

@@ -59,7 +59,7 @@ class TooLarge(Exception):
 class Share:
     """One process's part of a global batch."""
 
-    batch: GlobalBatch
+    global_batch: GlobalBatch
     micro_batches: list[MicroBatch]
     loader: "Loader"
 
@@ -153,8 +153,8 @@ class Loader:
             extra={"from_any_process": True},
         )
         members = [member for micro in share.micro_batches for member in micro.members]
-        cuts = self.planner.cut(members, share.batch.examples.lengths.tolist())
-        return raise_if_error(self.collator[self.fill(share.batch, cuts)])
+        cuts = self.planner.cut(members, share.global_batch.examples.lengths.tolist())
+        return raise_if_error(self.collator[self.fill(share.global_batch, cuts)])
 
     def fill(self, batch: GlobalBatch, cuts: list[Cut]) -> list[MicroBatch]:
         task, lengths, planned = self.collator.task, batch.examples.lengths, []

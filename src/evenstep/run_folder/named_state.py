@@ -44,12 +44,15 @@ def state_of(name: str, part: Any, module: nn.Module) -> Any:
         state = part.state_dict()
         by_weight = {key: state["state"].get(n, {}) for n, key in enumerate(weight_names(part, module))}
         return state | by_weight | {"state": {k: v for k, v in state["state"].items() if type(k) is not int}}
-    if name == "weights" or not (isinstance(part, dict | list | Tensor) or hasattr(part, "load_state_dict")):
+    # A model inside a dict or a list would come back as a copy, which the loop's variables don't point to.
+    items = part.values() if isinstance(part, dict) else part if isinstance(part, list) else ()
+    is_plain = isinstance(part, dict | list | Tensor) and not any(hasattr(i, "state_dict") for i in items)
+    if name == "weights" or not (is_plain or hasattr(part, "load_state_dict")):
         raise UserError(
-            f"`state[{name!r}]` can't be resumed. It must be a dict, a list, a tensor or an object with "
-            "state_dict and load_state_dict, and not be named `weights`."
+            f"`state[{name!r}]` can't be resumed. It must be a tensor, a dict or a list of plain values and "
+            "tensors, or one object with state_dict and load_state_dict; and not be named `weights`."
         )
-    return part if isinstance(part, dict | list | Tensor) else part.state_dict()
+    return part if is_plain else part.state_dict()
 
 
 def load_into(part: Any, state: Any, module: nn.Module) -> None:
@@ -62,7 +65,7 @@ def load_into(part: Any, state: Any, module: nn.Module) -> None:
         groups = part.state_dict()["param_groups"]
         if len(saved := state.get("param_groups", groups)) != len(groups):
             raise UserError(f"The run had {len(saved)} parameter groups, not {len(groups)}. Start a new run.")
-        for group, stored in zip(groups, saved):
+        for group, stored in zip(groups, saved):  # a group with an initial_lr gets its rate from a scheduler
             ours = (*OF_THE_DEVICE, "lr", "initial_lr") if "initial_lr" in group else OF_THE_DEVICE
             group.update({key: value for key, value in stored.items() if key not in ours})
         part.load_state_dict(state | {"state": state.get("state", {}) | by_number, "param_groups": groups})

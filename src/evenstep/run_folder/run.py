@@ -125,7 +125,7 @@ class RunFolder:
     def log_step(self, step: int, batch: GlobalBatch, values: dict[str, Any]) -> None:
         """An entry describes its own step. It is no average since the last entry."""
         entry = {"step": step, "epoch": (batch.epoch or 0) + 1, **values, "examples": len(batch.examples)}
-        entry |= {"targets": batch.targets, "tokens": int(batch.examples.lengths.sum())}
+        entry |= {"targets": batch.target_count, "tokens": int(batch.examples.lengths.sum())}
         if self.log:
             self.log.write(entry if math.isfinite(values["grad_norm"]) else entry | {"skipped": True})
 

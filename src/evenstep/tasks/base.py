@@ -153,7 +153,10 @@ class Task(ABC):
 
     @abstractmethod
     def loss(self, output: Any, batch: Batch) -> Tensor | dict[str, Tensor]:
-        """Each example's loss, *summed* over its targets: shape (examples,). Named losses are added up."""
+        """Each example's loss, *summed* over its targets: shape (examples,).
+
+        Named losses are added up. Return the same names for every batch, since the processes gather each.
+        """
 
     # Evaluation
 

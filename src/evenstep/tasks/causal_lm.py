@@ -62,7 +62,7 @@ class CausalLM(TextTask):
         return [self.windows(document) for document in documents]
 
     def windows(self, ids: list[int]) -> list[Example]:
-        """They overlap by one token: a window's first token isn't its target, but was the last one's."""
+        """They overlap by one token, so that every token but the first is a target once."""
         starts = range(0, max(len(ids) - 1, 1), self.max_length - 1)
         parts = [ids[start : start + self.max_length] for start in starts]
         return [Example({"input_ids": part}, len(part), targets=len(part) - 1) for part in parts]
@@ -73,18 +73,19 @@ class CausalLM(TextTask):
 
     def speed_up(self, model: nn.Module, conditions: Conditions) -> None:
         super().speed_up(model, conditions)
-        use_chunked_head(self, model)  # it steps aside if you edit `forward`, `loss` or `predict`
+        use_chunked_head(self, model)  # faster; off once you edit `forward`, `loss` or `predict`
 
     def forward(self, model: nn.Module, batch: Batch) -> Tensor:
-        return self.logits(model, batch)  # model(**batch["inputs"]).logits, without the padding's work
+        return self.logits(model, batch)  # the same as model(**batch["inputs"]).logits, but faster
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
-        """Summed over each example's targets. A position whose label is IGNORED adds 0."""
+        """Summed over each example's targets. The labels are already shifted by one; IGNORED adds 0."""
         logits, labels = logits.float().flatten(0, 1), batch["labels"]
         losses = functional.cross_entropy(logits, labels.flatten(), reduction="none")
         return losses.view_as(labels).sum(dim=1)
 
     def predict(self, model: nn.Module, logits: Tensor, batch: Batch) -> Tensor:
+        """Each window's summed loss and its number of targets."""
         return torch.stack([self.loss(logits, batch), (batch["labels"] != IGNORED).sum(dim=1).float()], dim=1)
 
     def decode(self, row: Row, predicted: list[Any]) -> Prediction:

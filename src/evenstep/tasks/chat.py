@@ -121,13 +121,13 @@ class Chat(GeneratingTask):
 
     def speed_up(self, model: nn.Module, conditions: Conditions) -> None:
         super().speed_up(model, conditions)
-        use_chunked_head(self, model)  # it steps aside if you edit `forward`, `loss` or `predict`
+        use_chunked_head(self, model)  # faster; off once you edit `forward`, `loss` or `predict`
 
     def forward(self, model: nn.Module, batch: Batch) -> Tensor:
-        return self.logits(model, batch)  # model(**batch["inputs"]).logits, without the padding's work
+        return self.logits(model, batch)  # the same as model(**batch["inputs"]).logits, but faster
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
-        """Summed over each example's targets. A position whose label is IGNORED adds 0."""
+        """Summed over each example's targets. The labels are already shifted by one; IGNORED adds 0."""
         logits, labels = logits.float().flatten(0, 1), batch["labels"]
         losses = functional.cross_entropy(logits, labels.flatten(), reduction="none")
         return losses.view_as(labels).sum(dim=1)

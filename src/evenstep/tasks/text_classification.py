@@ -74,7 +74,7 @@ class TextClassification(TextTask):
         return self.classes.head_settings() | {"pad_token_id": self.tokenizer.pad_token_id}
 
     def forward(self, model: nn.Module, batch: Batch) -> Tensor:
-        return self.logits(model, batch)  # model(**batch["inputs"]).logits, by the fast paths
+        return self.logits(model, batch)  # the same as model(**batch["inputs"]).logits, but faster
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         """One loss for each example. With several labels or numbers, it is their mean."""

@@ -77,7 +77,7 @@ class TokenClassification(TextTask):
         return batch | {"labels": pad([example["labels"] for example in examples], IGNORED, width)}
 
     def forward(self, model: nn.Module, batch: Batch) -> Tensor:
-        return self.logits(model, batch)  # model(**batch["inputs"]).logits, without the padding's work
+        return self.logits(model, batch)  # the same as model(**batch["inputs"]).logits, but faster
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         """Summed over each example's targets. A position whose label is IGNORED adds 0."""
