@@ -51,6 +51,11 @@ def test_utf_8_is_preferred_where_several_encodings_fit(tmp_path, text):
     assert text_of(tmp_path / "a.txt", text.encode()) == text
 
 
+def test_windows_1252_that_is_rich_in_symbols_is_text(tmp_path):
+    text = "text,label\n" + "“wow” £5… it’s ½ price,1\n" * 20
+    assert text_of(tmp_path / "a.txt", text.encode("cp1252")) == text
+
+
 def test_what_does_not_decode_past_the_sample_names_its_line_and_the_flag(tmp_path, monkeypatch):
     monkeypatch.setattr(text_file, "SAMPLE_BYTES", 400)
     text = "Late again\n" * 3000 + "Café\n"

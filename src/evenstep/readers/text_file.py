@@ -22,6 +22,7 @@ SAMPLE_BYTES = 8_000_000
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")
 # Given every encoding to choose from, the library often takes Windows-1252 for one of its neighbours.
 ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be", "cp1252"]
+MAX_ODDNESS = 0.5  # at the library's 0.2, it refuses Windows-1252 that is rich in accents or curly quotes
 BOM = "\ufeff"
 
 
@@ -48,7 +49,7 @@ class Lines:
         end = len(sample)
         while len(sample) == SAMPLE_BYTES and not sample[max(end - 2, 0) : end].isascii():
             end -= 4  # two ASCII bytes at a multiple of 4 end a character in all of ENCODINGS
-        fitting = charset_normalizer.from_bytes(sample[:end], cp_isolation=ENCODINGS)
+        fitting = charset_normalizer.from_bytes(sample[:end], cp_isolation=ENCODINGS, threshold=MAX_ODDNESS)
         found = min(fitting, key=lambda match: match.encoding != "utf_8", default=None)  # else the likeliest
         if flag and not (found and found.bom):
             return flag
