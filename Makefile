@@ -4,7 +4,7 @@ BIN := .venv/bin
 XLA_VENV ?= $(HOME)/.cache/evenstep/xla-venv
 XLA_NEWEST := $(XLA_VENV)-newest
 
-.PHONY: install train test test-answers test-xla lint docs
+.PHONY: install install-xla train test test-answers test-xla lint docs
 
 install: .venv/installed
 
@@ -35,10 +35,14 @@ $(XLA_NEWEST)/installed: $(XLA_VENV)/installed constraints.txt
 	$(XLA_NEWEST)/bin/pip install --quiet -c $(XLA_NEWEST)/constraints.txt -e ".[test]"
 	touch $@
 
+install-xla: $(XLA_NEWEST)/installed
+
 # Never PJRT_DEVICE=TPU off a TPU: torch_xla would ask the cloud's metadata address for one.
 ON_XLA := PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 PYTHONPATH=$(CURDIR)/src
-test-xla: $(XLA_NEWEST)/installed
-	$(ON_XLA) $(XLA_VENV)/bin/python -m pytest -n 2 \
+# The tests spend their time compiling, so ask for less optimization.
+ON_XLA += XLA_FLAGS="--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+test-xla: install-xla
+	$(ON_XLA) $(XLA_VENV)/bin/python -m pytest -n 2 --dist worksteal \
 		tests/xla tests/test_flags.py tests/fast tests/distributed/test_fsdp.py $(ARGS)
 	$(ON_XLA) $(XLA_NEWEST)/bin/python -m pytest -n 2 tests/xla -k "every_task or default_job" $(ARGS)
 

@@ -4,7 +4,6 @@ They are forked from a server that has imported the libraries, and get the envir
 `shell` runs a real command, for the tests of the launchers themselves.
 """
 
-import gc
 import importlib
 import json
 import multiprocessing
@@ -27,17 +26,8 @@ ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared"
 ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
 
-MODELS = ("bert", "gpt2", "llama", "t5", "vit", "resnet")
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(
-    [
-        *("evenstep.train", "evenstep.metrics.offline"),
-        *("peft", "sklearn.metrics", "sacrebleu", "rouge_score.rouge_scorer", "seqeval.metrics", "pytest"),
-        *("matplotlib.figure", "matplotlib.backends.backend_svg", "torch.utils.tensorboard"),
-        *("transformers.optimization", "transformers.models.auto.tokenization_auto"),
-        *(f"transformers.models.{name}.modeling_{name}" for name in MODELS),
-    ]
-)
+context.set_forkserver_preload(["tests.support.preloaded"])
 
 
 def free_port():
@@ -95,7 +85,6 @@ def read_lines(path):
 
 
 def enter(environment, log, cwd, hooks, work, arguments):
-    gc.freeze()  # or each collection would copy the server's pages
     os.environ.update(environment)
     os.chdir(cwd)
     file = os.open(log, os.O_WRONLY | os.O_APPEND)
