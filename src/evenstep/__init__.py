@@ -21,12 +21,20 @@ if TYPE_CHECKING:
     from evenstep.readers import Column, Row, Source
     from evenstep.tasks.base import Example, Task
 
-_HOMES = ("config", "errors", "readers", "distributed.gathering", "tasks.base")  # the lightest first
+_HOMES = {
+    "Column": "readers",
+    "Example": "tasks.base",
+    "Row": "readers",
+    "Source": "readers",
+    "Task": "tasks.base",
+    "UserError": "errors",
+    "gather_mean": "distributed.gathering",
+    "option": "config",
+}
 
 
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that --help doesn't wait for torch.
-    for home in _HOMES if name in __all__ else ():
-        if hasattr(module := import_module(f"evenstep.{home}"), name):
-            return getattr(module, name)
-    raise AttributeError(f"module 'evenstep' has no attribute {name!r}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'evenstep' has no attribute {name!r}")
+    return getattr(import_module(f"evenstep.{_HOMES[name]}"), name)
