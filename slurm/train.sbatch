@@ -16,6 +16,8 @@ set -u
 RUN=${RUN:-runs/slurm-$SLURM_JOB_ID}  # a requeued job keeps its id
 FIRST_MACHINE=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 LAUNCHER_PID=$(mktemp)
+# On preemption, Slurm's SIGTERM reaches the launcher too. It would allow the workers only 30 s to save.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-300}
 
 # The launcher doesn't pass SIGUSR1 on, so signal its children. This script runs on the first machine,
 # and one process is enough: all agree on a step and save.
@@ -28,7 +30,7 @@ srun --kill-on-bad-exit bash -c '
     --config_file accelerate_configs/multi_node.yaml \
     --num_machines "$SLURM_NNODES" --num_processes $((SLURM_NNODES * SLURM_GPUS_ON_NODE)) \
     --main_process_ip "$FIRST_MACHINE" --main_process_port "${PORT:-29500}" \
-    train.py "$@" --output_dir "$RUN" --resume &
+    train.py --output_dir "$RUN" --resume "$@" &
 step=$!
 
 wait $step
