@@ -103,7 +103,7 @@ def score(model: nn.Module, share: Share, backend: Backend) -> tuple[Tensor, Los
     outputs = []
     for micro in share.micro_batches:
         with share.catching_oom(micro), backend.autocast():
-            inputs = send_to_device(micro.inputs, device, non_blocking=True)
+            inputs = send_to_device(micro.inputs, device, non_blocking=backend.pins_memory)
             outputs.append(model(inputs, len(micro.ids), predict=True))
         backend.run_graph()
     outputs = send_to_device(outputs, "cpu")  # only now does the host wait for the device

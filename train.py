@@ -37,7 +37,7 @@ from evenstep.distributed.launching import Launch
 from evenstep.distributed.pace import Pace
 from evenstep.distributed.process import catching_signals, clean_exit
 from evenstep.errors import UserError
-from evenstep.module import build_module, remember_buffers, train_mode
+from evenstep.module import all_reduce_gradients, build_module, remember_buffers, train_mode
 from evenstep.reporting.overview import show_start
 from evenstep.reporting.terminal import Bar, show_messages
 from evenstep.run_folder.run import RunFolder, refuse_to_overwrite
@@ -52,6 +52,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             check_task(config)
             return
         # With find_unused_parameters, DDP sums in the same order in every step, so a resume is exact.
+        # `all_reduce_gradients` needs it too.
         # Without broadcast_buffers, processes may run different numbers of forward passes.
         ddp = DistributedDataParallelKwargs(
             find_unused_parameters=True, broadcast_buffers=False, gradient_as_bucket_view=True
@@ -197,7 +198,7 @@ def train_step(
         optimizer.zero_grad()
     else:
         discard()
-        backend.skip_step()  # lowers fp16's loss scale
+        backend.skip_step()  # lowers fp16's loss scale; readies a TPU's next all-reduce
     scheduler.step()
     backend.run_graph()  # a TPU computes lazily; elsewhere this does nothing
 
@@ -214,18 +215,19 @@ def accumulate(
     scale = accelerator.num_processes / share.global_batch.target_count
     totals: dict[str, Tensor] = {}
     for micro in share.micro_batches:
-        # DDP all-reduces in the last backward pass only. FSDP does in each, to keep the gradients sharded.
-        with nullcontext() if micro.syncs else accelerator.no_sync(model):
-            with share.catching_oom(micro), backend.autocast():
+        # DDP can all-reduce during the last backward pass. FSDP does in each, to keep the gradients sharded.
+        with nullcontext() if micro.syncs else accelerator.no_sync(model), share.catching_oom(micro):
+            with backend.autocast():
                 # Filler examples, for an idle process or a TPU's fixed shapes, get weight 0.
                 inputs, weights = micro.inputs, micro.is_real * scale
-                inputs, weights = send_to_device((inputs, weights), accelerator.device, non_blocking=True)
+                inputs, weights = send_to_device((inputs, weights), accelerator.device, backend.pins_memory)
                 by_example = model(inputs, len(weights))
                 losses = {name: (loss * weights).sum() for name, loss in by_example.items()}
-            with share.catching_oom(micro, in_all_reduce=micro.syncs):
-                accelerator.backward(sum(losses.values()))
+            accelerator.backward(sum(losses.values()))
         totals |= {name: totals.get(name, 0) + loss.detach() for name, loss in losses.items()}
         backend.run_graph()
+    if not micro.syncs:  # memory might have run out in that pass, and an all-reduce can't be started over
+        all_reduce_gradients(model)
     return totals
 
 

@@ -27,6 +27,7 @@ class About(NamedTuple):
     affects: Affects = "examples"  # the default is always safe
     in_eval: bool = True  # whether eval.py has the flag too
     with_model: bool | None = None  # whether model/ remembers the value; unset, it does for a task's option
+    gives_way: bool = False  # to a task's option of the same name, which may be older than the flag
 
 
 def option(default: Any, help: str, **details: Any) -> Any:
@@ -51,6 +52,16 @@ class JobFlags:
         "A Hub name, a model folder or a run folder. Unset: the task's default.",
         affects="training",
         in_eval=True,
+    )
+    revision: str | None = option(
+        None,
+        "The branch, tag or commit of a model on the Hub. Unset: main.",
+        affects="training",
+        in_eval=True,
+        gives_way=True,
+    )
+    trust_remote_code: bool = option(
+        False, "Run the code that comes with the model.", affects="output", in_eval=True, gives_way=True
     )
     output_dir: str | None = option(
         None, "The run folder. Unset: a new folder under runs/.", affects="output", in_eval=True

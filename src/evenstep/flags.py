@@ -54,7 +54,7 @@ def read_config(script: Script, argv: Sequence[str] | None = None) -> Config:
     if not config.task:
         from evenstep.tasks.shared.pretrained import infer_task
 
-        config.task = infer_task(str(config.model))
+        config.task = infer_task(config)
     options = options_of(task_class(config.task))
     own = config.task_flags.keys() & {flag.name for flag in fields(options)}
     try:
@@ -87,7 +87,7 @@ def parse_flags(script: Script, argv: list[str]) -> Config:
     forget_superseded(script, kept, given)
     defaults = {name: flag.default for name, flag in flags.items() if flag.default is not MISSING}
     values: dict[str, Any] = defaults | {"task": task} | kept | given
-    shared = {name: values.pop(name) for name in SHARED_FLAGS}
+    shared = {name: values.pop(name) for name, flag in SHARED_FLAGS.items() if known[name] == flag}
     return settled(script, Config(**shared, task_flags=values, known=known, inherited=frozenset(kept)))
 
 
@@ -201,11 +201,14 @@ def make_parser(script: Script, task: str) -> tuple[Parser, dict[str, Field]]:
     parser.add_argument("--config", metavar="FILE", help="A YAML file whose keys are these flags.")
     groups = {group.__name__.removesuffix("Flags"): group for group in GROUPS}
     groups |= {f"Options of {name}": task_options(name) for name in (task, *BUILT_IN_TASKS) if name}
+    own = {flag.name for flag in fields(task_options(task))} if task else set()
     flags: dict[str, Field] = {}
     for title, group in groups.items():
         section, hints = parser.add_argument_group(title), get_type_hints(group)
         for flag in fields(group):
-            if flag.name in SHARED_FLAGS and group not in GROUPS:
+            if group in GROUPS and flag.name in own:
+                if about(flag).gives_way:
+                    continue
                 raise UserError(f"The task's option `{flag.name}` is already a flag of evenstep: rename it.")
             if flags.setdefault(flag.name, flag) is flag and (script == "train" or about(flag).in_eval):
                 section.add_argument(f"--{flag.name}", **argument(flag, hints[flag.name]))

@@ -19,6 +19,7 @@ from evenstep.distributed.backend import Backend
 from evenstep.distributed.gathering import from_everyone
 from evenstep.distributed.process import is_on
 from evenstep.errors import UserError
+from evenstep.fast.frozen import computing_in_float32
 from evenstep.storage import model_source
 from evenstep.tasks.base import Batch, Conditions, Task
 
@@ -31,8 +32,10 @@ class TaskModule(nn.Module):
         super().__init__()
         self.task, self.model = task, model
 
-    def forward(self, batch: Batch, size: int, predict: bool = False) -> Any:
+    def forward(self, batch: Batch | None, size: int, predict: bool = False) -> Any:
         """The losses of a micro-batch of `size` examples; with `predict`, also their predictions."""
+        if batch is None:  # see `all_reduce_gradients`
+            return 0 * min((w for w in self.parameters() if w.grad is not None), key=Tensor.numel).sum()
         if not predict:
             return self.losses(batch, size)
         output = self.task.forward(self.model, batch)
@@ -45,6 +48,12 @@ class TaskModule(nn.Module):
 
     def rebuild(self) -> "TaskModule":
         return build_on_cpu(self.task)
+
+
+def all_reduce_gradients(model: nn.Module) -> None:
+    """Have DDP average what was accumulated under `no_sync`, by a pass that adds 0 and needs no memory."""
+    if any(isinstance(part, DistributedDataParallel) for part in model.modules()):
+        model(None, 0).backward()
 
 
 def named(loss: Tensor | Losses, size: int) -> Losses:
@@ -66,10 +75,12 @@ def refuse_other_shape(value: Any, size: int, method: str) -> None:
 
 def build_module(task: Task, backend: Backend) -> TaskModule:
     """With the fast paths that suit it, and ready for an optimizer and for `accelerator.prepare`."""
+    task.frozen_type = backend.frozen_type
     config, module, accelerator = task.config, build_on_cpu(task), backend.accelerator
     if config.fast_paths and not (backend.fixed_shapes or config.torch_compile):
         recomputes = config.gradient_checkpointing or is_on("FSDP_ACTIVATION_CHECKPOINTING")
-        task.speed_up(module.eval().model, Conditions(accelerator.device.type == "cpu", recomputes))
+        with computing_in_float32(module):
+            task.speed_up(module.eval().model, Conditions(accelerator.device.type == "cpu", recomputes))
     task.packs = all(from_everyone(accelerator, task.packs))  # all processes must plan alike
     if config.gradient_checkpointing:
         backend.recompute_activations(module)

@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -114,11 +114,19 @@ def publish(partial: Path, path: Path) -> None:
     sync(path.parent)
 
 
-def discard(folder: Path) -> None:
-    """Delete a folder so that half of it is never seen under its name."""
+def discard(folder: Path, *, emptying: bool = False) -> None:
+    """Delete a folder so that half of it is never seen under its name.
+
+    Drive keeps deleted files in its trash, where they still take room, unless they were emptied first.
+    """
     doomed = folder.with_name(f".partial-old-{folder.name}")
     remove(doomed)
-    remove(folder.rename(doomed))
+    folder.rename(doomed)
+    for file in doomed.iterdir() if emptying and not doomed.is_symlink() else ():
+        if not file.is_symlink() and file.stat().st_nlink == 1:  # a linked copy would be emptied too
+            with suppress(OSError):
+                os.truncate(file, 0)
+    remove(doomed)
 
 
 def remove(path: Path) -> None:
@@ -129,17 +137,14 @@ def remove(path: Path) -> None:
 
 
 def sync(path: Path) -> None:
-    try:
-        handle = os.open(path, os.O_RDONLY)
-    except PermissionError:  # Windows can't open a folder
-        return
-    try:
-        os.fsync(handle)
-    except OSError:
-        if not path.is_dir():  # Drive and some network mounts can't sync a folder
-            raise
-    finally:
-        os.close(handle)
+    is_folder = path.is_dir()
+    # Windows syncs only a file that is open for writing. It can't sync a folder, and nor can Drive.
+    with suppress(OSError if is_folder else PermissionError):
+        handle = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
+        try:
+            os.fsync(handle)
+        finally:
+            os.close(handle)
 
 
 def digest(*values: Any) -> str:

@@ -6,11 +6,13 @@ from torch import nn
 
 from evenstep.data.splits import Split
 from evenstep.distributed.backend import Backend
+from evenstep.distributed.gathering import from_everyone
 from evenstep.planning import Planner, Shapes, micro_batch_overhead
 from evenstep.tasks.base import Task
 
 MAX_EVAL_EXAMPLES = 256
 MAX_GENERATING_EXAMPLES = 64
+MAX_TOKENS = 16384  # enough to keep any device busy
 
 
 def make_planner(task: Task, model: nn.Module, split: Split, backend: Backend, training: bool) -> Planner:
@@ -18,36 +20,72 @@ def make_planner(task: Task, model: nn.Module, split: Split, backend: Backend, t
     device, most = next(model.parameters()).device.type, config.max_micro_batch_size or math.inf
     if not training:
         most = min(most, MAX_GENERATING_EXAMPLES if task.generates else MAX_EVAL_EXAMPLES)
+    longest = max(int(split.examples.lengths.max(initial=1)), (split.stream and task.max_length) or 1)
+    if device == "cpu":
+        max_tokens = tokens_on_a_cpu(longest, training, task.generates)
+    else:
+        max_tokens = (
+            math.inf if config.max_micro_batch_size else tokens_that_fit(model, longest, backend, training)
+        )
     planner = Planner(
         processes,
         overhead=micro_batch_overhead(device, *count_weights(model)),
         max_examples=most,
-        max_tokens=token_limit(task, split, device, training),
+        max_tokens=max_tokens,
         packed=task.packs and (training or not task.generates),
         lockstep=backend.lockstep,
     )
     if (backend.fixed_shapes and device != "cpu") or (config.torch_compile and training):
-        lengths = split.examples.lengths.tolist()
-        longest = max(*lengths, (split.stream and task.max_length) or 1)
-        size = int(min(math.ceil(config.batch_size / processes), most))
-        planner.shapes = Shapes.choose(lengths, longest, size, processes)
+        lengths, share = split.examples.lengths.tolist(), math.ceil(config.batch_size / processes)
+        passes = math.ceil(share / int(max(1, min(share, most, max_tokens / longest))))
+        planner.shapes = Shapes.choose(lengths, longest, math.ceil(share / passes), processes)
     return planner
 
 
-def token_limit(task: Task, split: Split, device: str, training: bool) -> float:
+def tokens_on_a_cpu(longest: int, training: bool, generates: bool) -> float:
     """A CPU process that runs out of memory is killed, with no chance to retry, so it starts low."""
-    if device != "cpu":
-        return math.inf if training else 16384
     if training:
         return 4096
-    if task.generates:  # each new token reads all weights, so many rows should share that cost
+    if generates:  # each new token reads all weights, so many rows should share that cost
         return 2048
     # Beyond a few examples or 512 tokens, a larger micro-batch costs memory and gains little.
-    return min(2048, max(512, 4 * int(split.examples.lengths.max(initial=0))))
+    return min(2048, max(512, 4 * longest))
+
+
+def tokens_that_fit(model: nn.Module, longest: int, backend: Backend, training: bool) -> float:
+    accelerator = backend.accelerator
+    memory = 0.9 * min(from_everyone(accelerator, backend.memory()))  # the least, so that all plan alike
+    memory -= state_bytes(model, training) / (accelerator.num_processes if backend.sharded else 1)
+    # CUDA's attention seldom holds a score for each pair of tokens. Where it does, only DDP can retry.
+    pairs = 0 if accelerator.device.type == "cuda" and not backend.lockstep else longest
+    return min(MAX_TOKENS, max(1, memory // token_bytes(model, pairs, training)))
+
+
+def state_bytes(model: nn.Module, training: bool) -> int:
+    """The weights and, for each one that is trained, a 16-bit copy, its gradient and AdamW's two moments."""
+    beside = 2 + 4 + 8 if training else 2
+    return sum(w.numel() * (w.element_size() + beside * w.requires_grad) for w in model.parameters())
+
+
+def token_bytes(model: nn.Module, pairs: int, training: bool) -> float:
+    """A generous guess at the activations of one token, which attends to `pairs` others.
+
+    tests/data/test_limits.py compares it with the real peaks of common models.
+    """
+    shapes = [weight.shape[:2] for weight in multiplied_weights(model) if weight.ndim > 1]
+    # The backward pass needs every matrix's input and output, and about as much again from between them.
+    in_layers = sum(2 * math.sqrt(rows * columns) for rows, columns in shapes) * (2 + pairs / 200)
+    if any(isinstance(part, nn.Conv2d) for part in model.modules()):
+        in_layers *= 6  # an image's token is a square of 32 pixels, which a layer sees as several places
+    logits = 4 * max(map(max, shapes), default=1)
+    return 4 * ((in_layers if training else in_layers / 4) + logits)
 
 
 def count_weights(model: nn.Module) -> tuple[int, int]:
-    """The number of all parameters, and of those outside embeddings, which each token is multiplied by."""
+    """The number of all parameters, and of those that each token is multiplied by."""
+    return sum(w.numel() for w in model.parameters()), sum(w.numel() for w in multiplied_weights(model))
+
+
+def multiplied_weights(model: nn.Module) -> set[nn.Parameter]:
     parts = [part for part in model.modules() if not isinstance(part, nn.Embedding)]
-    multiplied = {id(weight): weight.numel() for part in parts for weight in part.parameters(recurse=False)}
-    return sum(weight.numel() for weight in model.parameters()), sum(multiplied.values())
+    return {weight for part in parts for weight in part.parameters(recurse=False)}

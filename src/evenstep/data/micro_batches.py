@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import pickle
 import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -24,6 +25,7 @@ from evenstep.distributed.process import local_processes, obey_only_parent
 from evenstep.errors import UserError, is_out_of_memory
 from evenstep.fast.host import usable_cores
 from evenstep.planning import Cut
+from evenstep.tasks import task_class
 from evenstep.tasks.base import Data, Task
 
 Result = TypeVar("Result")
@@ -43,7 +45,7 @@ class MicroBatch(NamedTuple):
     tokens: int
     """Positions computed, padding included."""
 
-    syncs: bool
+    syncs: bool = False
     """Whether the processes reduce their gradients in its backward pass."""
 
     @property
@@ -75,16 +77,16 @@ class Share:
             except TooLarge as error:
                 too_large = error.args[0]
             undo()
-            self.micro_batches = self.loader.cut_finer(self, too_large)
+            self.loader.lower_limit(too_large)
+            self.micro_batches = self.loader.cut_again(self.global_batch, self.micro_batches)
 
     @contextmanager
-    def catching_oom(self, micro: MicroBatch, *, in_all_reduce: bool = False) -> Iterator[None]:
+    def catching_oom(self, micro: MicroBatch) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             # A process can't start over alone once it is in a collective. FSDP and XLA always are.
-            backend = self.loader.backend
-            in_collective = backend.lockstep or (in_all_reduce and backend.accelerator.num_processes > 1)
+            in_collective = micro.syncs or self.loader.backend.lockstep
             if not is_out_of_memory(error) or in_collective or len(micro.members) <= 1:
                 raise
             raise TooLarge(micro) from None
@@ -95,6 +97,10 @@ class Collator(Dataset):
     """Runs in a loader worker. It gets micro-batches whose `inputs` are still a list of examples."""
 
     task: Task
+
+    def __reduce__(self) -> tuple:
+        """On macOS and Windows a worker starts afresh, and must import the task's file before the task."""
+        return unpickle_collator, (self.task.config.task, pickle.dumps(self.task))
 
     def __getitem__(self, planned: list[MicroBatch]) -> list[MicroBatch] | UserError:
         try:
@@ -109,6 +115,24 @@ class Collator(Dataset):
         return micro._replace(inputs=inputs, tokens=self.task.packed_size(inputs) or micro.tokens)
 
 
+def unpickle_collator(name: str, task: bytes) -> Collator:
+    task_class(name)
+    return Collator(pickle.loads(task))
+
+
+class ByValue:
+    """Leaves a worker as bytes, and arrives as its content.
+
+    torch would send each tensor through shared memory, and run out of that or of file descriptors.
+    """
+
+    def __init__(self, content: Any) -> None:
+        self.pickled = pickle.dumps(content)
+
+    def __reduce__(self) -> tuple:
+        return pickle.loads, (self.pickled,)
+
+
 class Loader:
     """It is not given to `accelerator.prepare`, which would shard it again and repeat rows."""
 
@@ -119,14 +143,16 @@ class Loader:
         self.planner = make_planner(task, model, split, backend, training)
         # The same on all processes: it sets how far ahead they plan, and so with which measured speeds.
         self.workers = min(from_everyone(self.accelerator, choose_workers(task, self.accelerator)))
+        self.most_tokens = 0  # of any micro-batch that has run
+        self.may_overlap = training and self.accelerator.num_processes > 1
 
     def shares(self, batches: Iterable[GlobalBatch], speeds: Sequence[float] | None = None) -> Generator:
         """This process's share of each global batch. Closing the generator ends the workers."""
-        waiting: deque[GlobalBatch] = deque()
+        waiting: deque[tuple[GlobalBatch, float]] = deque()
 
         def plans() -> Iterator[list[MicroBatch]]:
             for batch in batches:
-                waiting.append(batch)
+                waiting.append((batch, self.planner.max_tokens))
                 lengths = batch.examples.lengths.tolist()
                 yield self.fill(batch, self.planner.plan(lengths, self.accelerator.process_index, speeds))
 
@@ -134,27 +160,47 @@ class Loader:
             self.collator,
             sampler=plans(),
             batch_size=None,
-            collate_fn=copy.copy,  # the default would turn arrays into tensors
+            collate_fn=ByValue if self.workers else copy.copy,  # the default would turn arrays into tensors
             num_workers=self.workers,
-            pin_memory=self.accelerator.device.type == "cuda",
+            pin_memory=self.backend.pins_memory,
             worker_init_fn=obey_only_parent,
             multiprocessing_context="fork" if self.workers and sys.platform == "linux" else None,
             generator=torch.Generator(),
         )
-        for micro_batches in loader:
-            yield Share(waiting.popleft(), raise_if_error(micro_batches), self)
+        for made in loader:
+            micro_batches, (batch, limit) = raise_if_error(made), waiting.popleft()
+            if limit > self.planner.max_tokens:  # planned ahead, before memory ran out
+                micro_batches = self.cut_again(batch, micro_batches)
+            share = Share(batch, self.with_syncs(micro_batches), self)
+            yield share
+            self.most_tokens = max(self.most_tokens, *share.tokens)
 
-    def cut_finer(self, share: Share, too_large: MicroBatch) -> list[MicroBatch]:
-        """The same examples in smaller micro-batches. The planner keeps the new limit."""
-        self.planner.max_tokens = min(self.planner.max_tokens, too_large.tokens / 2)
+    def with_syncs(self, micro_batches: list[MicroBatch]) -> list[MicroBatch]:
+        """Mark the backward passes that reduce the gradients as they go, which hides the time for that.
+
+        Under FSDP all do, or it would keep whole gradients. Under DDP the last one does, if it is sure to
+        fit, since it couldn't be run again. Otherwise train.py all-reduces after it.
+        """
+        if self.backend.sharded:
+            return [micro._replace(syncs=True) for micro in micro_batches]
+        *others, last = micro_batches
+        syncs = self.may_overlap and last.tokens <= self.most_tokens and self.backend.has_memory_to_spare()
+        return [*others, last._replace(syncs=syncs)]
+
+    def lower_limit(self, too_large: MicroBatch) -> None:
+        self.planner.max_tokens = min(self.planner.max_tokens, too_large.tokens) / 2
+        self.may_overlap = False
         logger.warning(
             f"Process {self.accelerator.process_index} ran out of memory on {len(too_large.members)} "
             f"examples. It goes on with at most {self.planner.max_tokens:,.0f} tokens at once.",
             extra={"from_any_process": True},
         )
-        members = [member for micro in share.micro_batches for member in micro.members]
-        cuts = self.planner.cut(members, share.global_batch.examples.lengths.tolist())
-        return raise_if_error(self.collator[self.fill(share.global_batch, cuts)])
+
+    def cut_again(self, batch: GlobalBatch, micro_batches: list[MicroBatch]) -> list[MicroBatch]:
+        """The same examples, within the limit as it is now."""
+        members = [member for micro in micro_batches for member in micro.members]
+        cuts = self.planner.cut(members, batch.examples.lengths.tolist())
+        return raise_if_error(self.collator[self.fill(batch, cuts)])
 
     def fill(self, batch: GlobalBatch, cuts: list[Cut]) -> list[MicroBatch]:
         task, lengths, planned = self.collator.task, batch.examples.lengths, []
@@ -165,8 +211,7 @@ class Loader:
             examples = [(batch.examples.data[index], key) for index, key in zip(chosen, keys)]
             ids = batch.ids[cut.members].tolist() + [-1] * (cut.size - len(cut.members))
             tokens = cut.size * cut.length if cut.length else self.planner.tokens(lengths[chosen].tolist())
-            syncs = cut is cuts[-1] or self.backend.sharded  # or FSDP would keep whole gradients
-            planned.append(MicroBatch((examples, cut.length), ids, cut.members, tokens, syncs))
+            planned.append(MicroBatch((examples, cut.length), ids, cut.members, tokens))
         return planned
 
 

@@ -16,13 +16,14 @@ from evenstep.config import Config
 Rebuild = Callable[[], nn.Module]
 """Makes a module like the one in training, anew and on the CPU."""
 
+USUAL_MEMORY = 16e9  # bytes, for a device that doesn't tell: what a T4 and a TPU v5e have
+
 
 class Backend:
     name = "DDP"
     lockstep = False
     """Whether all processes must run the same number of micro-batches. Then none can retry alone."""
 
-    fixed_shapes = False
     sharded = False
 
     def __init__(self, accelerator: Accelerator, config: Config, precision: str) -> None:
@@ -31,6 +32,36 @@ class Backend:
     @property
     def fuses_optimizer(self) -> bool:
         return self.accelerator.device.type in ("cpu", "cuda", "xpu", "mps")
+
+    @property
+    def fixed_shapes(self) -> bool:
+        """Whether each new shape costs a compilation. TorchTPU's device type is "tpu"."""
+        return self.accelerator.device.type in ("xla", "tpu")
+
+    @property
+    def pins_memory(self) -> bool:
+        """Only then may a copy to the device go on in the background. MPS would read freed memory."""
+        return self.accelerator.device.type == "cuda"
+
+    @property
+    def frozen_type(self) -> torch.dtype:
+        """What autocast would round a frozen matrix to, in every pass."""
+        return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.precision, torch.float32)
+
+    def memory(self) -> float:
+        """The device's whole memory in bytes. What is free now would differ from run to run."""
+        device = self.accelerator.device
+        if device.type in ("cuda", "xpu"):
+            return torch.get_device_module(device).get_device_properties(device).total_memory
+        return torch.mps.recommended_max_memory() if device.type == "mps" else USUAL_MEMORY
+
+    def has_memory_to_spare(self) -> bool:
+        """Whether a third of it has never been needed. Only CUDA can tell."""
+        device = self.accelerator.device
+        if device.type != "cuda":
+            return False
+        free, _ = torch.cuda.mem_get_info(device)
+        return free > torch.cuda.max_memory_reserved(device) / 2
 
     def describe(self) -> str:
         device, count = self.accelerator.device, self.accelerator.num_processes
@@ -77,6 +108,9 @@ class Backend:
             layer.forward = partial(forward, layer.forward)
 
     def checkpointed(self, run: Callable, *args: Any) -> Any:
+        device = self.accelerator.device
+        if device.type not in ("cpu", "cuda"):  # on MPS, torch would recompute with other dropout masks
+            run = with_same_random_numbers(run, torch.get_device_module(device))
         return torch.utils.checkpoint.checkpoint(run, *args, use_reentrant=False)
 
     @contextmanager
@@ -97,6 +131,23 @@ class Backend:
 
     def to_save(self, tensor: Tensor) -> Tensor:
         return tensor
+
+
+def with_same_random_numbers(run: Callable, device_module: Any) -> Callable:
+    """A later call draws what the first one drew, and leaves the device's random state as it found it."""
+    states = []
+
+    def repeatable(*args: Any) -> Any:
+        states.append(device_module.get_rng_state())
+        if len(states) == 1:
+            return run(*args)
+        device_module.set_rng_state(states[0])
+        try:
+            return run(*args)
+        finally:  # torch ends a recomputation early, by an exception
+            device_module.set_rng_state(states.pop())
+
+    return repeatable
 
 
 def layers_of(module: nn.Module) -> list[nn.Module]:

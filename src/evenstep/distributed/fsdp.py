@@ -1,11 +1,11 @@
 """FSDP2: every process holds a part of each layer, so all of them run each layer together."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 
 from evenstep.distributed.backend import Backend, Rebuild, layers_of
@@ -21,6 +21,11 @@ class Fsdp(Backend):
         # Accelerate looks for this on the outermost module, and without it silently makes a single unit.
         names = sorted({type(layer).__name__ for layer in layers_of(module)})
         module._no_split_modules = names  # type: ignore[assignment]
+        # Accelerate's policy would round the labels, BatchNorm's weights and the gradients' sum to 16 bits.
+        self.accelerator.state.fsdp_plugin.mixed_precision_policy = MixedPrecisionPolicy()
+
+    def autocast(self) -> AbstractContextManager:
+        return self.accelerator.autocast()  # under FSDP2, `accelerator.prepare` adds none
 
     def check_prepared(self, model: nn.Module) -> None:
         layers = layers_of(model)
@@ -56,13 +61,10 @@ class Fsdp(Backend):
             unit.reshard()
 
     def whole(self, module: nn.Module, rebuild: Rebuild) -> nn.Module:
-        weights = {}
+        plain = rebuild() if self.accelerator.is_main_process else module
+        targets = plain.state_dict()
         for name, tensor in module.state_dict().items():
             full = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
             if self.accelerator.is_main_process:
-                weights[name] = full.cpu()
-        if not self.accelerator.is_main_process:
-            return module
-        plain = rebuild()
-        plain.load_state_dict(weights)
+                targets[name].copy_(full)
         return plain

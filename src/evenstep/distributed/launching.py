@@ -2,16 +2,14 @@
 
 import logging
 import os
+import shutil
 from datetime import timedelta
 from typing import Self
 
 import torch
 from accelerate import Accelerator, DistributedType
 from accelerate.state import AcceleratorState, GradientState
-from accelerate.utils import (
-    InitProcessGroupKwargs,
-    is_torch_xla_available,
-)
+from accelerate.utils import InitProcessGroupKwargs, is_torch_xla_available
 
 from evenstep.config import Config
 from evenstep.distributed.backend import Backend
@@ -37,6 +35,7 @@ class Launch:
         for variable, name in UNSUPPORTED.items():
             if is_on(variable):
                 raise UserError(f"{name} is not supported. To shard, use accelerate_configs/fsdp.yaml.")
+        refuse_separate_copies()
         self.config, self.on_xla = config, is_torch_xla_available()
         self.on_cpu = not self.on_xla and (is_on("ACCELERATE_USE_CPU") or not has_usable_accelerator())
         self.precision = choose_precision(config, self.on_xla)
@@ -44,11 +43,11 @@ class Launch:
         self.timeout = InitProcessGroupKwargs(backend=None, timeout=timedelta(seconds=config.ddp_timeout))
 
     def __enter__(self) -> Self:
+        divide_cores()
         if self.on_cpu:
-            divide_cores()
             keep_freed_memory()
-        if self.config.tf32:
-            torch.set_float32_matmul_precision("high")
+        torch.set_float32_matmul_precision("high" if self.config.tf32 else "highest")
+        torch.backends.cudnn.allow_tf32 = self.config.tf32  # convolutions have it on by default
         return self
 
     def __exit__(self, error: type | None, *_: object) -> None:
@@ -64,6 +63,7 @@ class Launch:
     def backend_for(self, accelerator: Accelerator) -> Backend:
         self.accelerator, config = accelerator, self.config
         refuse_substitutes(accelerator)
+        warn_of_unused_gpus(accelerator)
         if self.on_cpu and accelerator.mixed_precision == "fp16":  # Accelerate has no scaler for a CPU
             accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu")
         if self.on_xla and accelerator.mixed_precision != "no":
@@ -73,14 +73,15 @@ class Launch:
             from evenstep.distributed.xla import Xla
 
             kind = Xla
-        if config.balance == "speed" and kind.lockstep:
+        backend = kind(accelerator, config, self.precision if self.on_xla else accelerator.mixed_precision)
+        if config.balance == "speed" and backend.lockstep:
             raise UserError(
                 f"--balance speed can't work under {kind.name}, whose processes run every layer together. "
                 "Use --balance even."
             )
-        if config.torch_compile and kind.fixed_shapes:
-            raise UserError(f"{kind.name} compiles the model by itself: leave out --torch_compile.")
-        return kind(accelerator, config, self.precision if self.on_xla else accelerator.mixed_precision)
+        if config.torch_compile and backend.fixed_shapes:
+            raise UserError("A TPU compiles the model by itself: leave out --torch_compile.")
+        return backend
 
 
 def has_usable_accelerator() -> bool:
@@ -99,13 +100,27 @@ def choose_precision(config: Config, on_xla: bool) -> str:
 
 
 def divide_cores() -> None:
-    """The launchers give each process one thread, which suits GPUs. A user's own setting is kept."""
+    """The launchers give each process one thread, too few even to probe a model. A user's setting is kept."""
     if "OMP_NUM_THREADS" not in os.environ or set_by_launcher("OMP_NUM_THREADS"):
         neighbours = local_processes()
         if neighbours > 1 or os.environ.get("OMP_NUM_THREADS") == "1":
             threads = max(1, usable_cores() // neighbours)
             os.environ["OMP_NUM_THREADS"] = str(threads)
             torch.set_num_threads(threads)
+
+
+def refuse_separate_copies() -> None:
+    """srun and mpirun start processes, but don't tell them where to meet."""
+    is_batch_script = os.environ.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in os.environ
+    if "WORLD_SIZE" in os.environ or "MASTER_ADDR" in os.environ or is_batch_script:
+        return
+    for variable in ("SLURM_NTASKS", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE"):
+        if (count := int(os.environ.get(variable, 1))) > 1:
+            raise UserError(
+                f"{variable} says that {count} processes were started, and each would train its own copy. "
+                "Start one accelerate launch on each machine, as slurm/train.sbatch does. If this process "
+                f"is meant to run alone, set {variable}=1."
+            )
 
 
 def refuse_substitutes(accelerator: Accelerator) -> None:
@@ -130,6 +145,18 @@ def refuse_substitutes(accelerator: Accelerator) -> None:
             )
         if not accelerator.is_fsdp2:
             raise UserError("FSDP1 is refused. Set fsdp_version: 2, as in accelerate_configs/fsdp.yaml.")
-    local = local_processes()
-    if accelerator.device.type == "cuda" and 1 < local < torch.cuda.device_count():
+
+
+def warn_of_unused_gpus(accelerator: Accelerator) -> None:
+    device, local = accelerator.device.type, local_processes()
+    if device == "cuda" and 1 < local < torch.cuda.device_count():
         logger.warning(f"Using {local} of {torch.cuda.device_count()} GPUs: --num_processes sets how many.")
+    cpu_was_asked_for = is_on("ACCELERATE_USE_CPU") or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if device == "cpu" and not cpu_was_asked_for and shutil.which("nvidia-smi"):
+        why = (
+            f"needs a driver and a GPU for CUDA {torch.version.cuda}" if torch.version.cuda else "has no CUDA"
+        )
+        logger.warning(
+            f"This runs on the CPU, though NVIDIA's driver is installed: torch {torch.__version__} {why}. "
+            "For the GPU, install a build that suits it, from pytorch.org/get-started/locally."
+        )

@@ -1,11 +1,14 @@
 """One process among several: its launcher, its signals and how it ends. Imports nothing heavy."""
 
 import errno
+import io
+import logging
 import os
 import re
 import shlex
 import shutil
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -19,6 +22,8 @@ from typing import NoReturn, TextIO
 import psutil
 
 from evenstep.errors import Stopped, UserError, is_out_of_memory, printable
+
+logger = logging.getLogger(__name__)
 
 # Set on import, because the libraries may read them only once. A user's own value is kept.
 # transformers would swap layers for kernels from the Hub, which fails on a TPU and on an offline GPU.
@@ -87,7 +92,8 @@ def same_launch(script: str, *flags: str) -> str:
         end = next(i for i in range(start, len(launcher)) if re.search(r"\.py$|^evenstep\.", launcher[i]))
         words += [word for word in launcher[start:end] if word not in ("-m", "--module")]
     in_checkout = Path(f"{script}.py").exists() and Path("src/evenstep").is_dir()
-    return shlex.join([*words, *([f"{script}.py"] if in_checkout else ["-m", f"evenstep.{script}"]), *flags])
+    words += [*([f"{script}.py"] if in_checkout else ["-m", f"evenstep.{script}"]), *flags]
+    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
 
 
 def program(name: str) -> str:
@@ -142,6 +148,11 @@ def catching_signals() -> Iterator[StopRequest]:
             raise KeyboardInterrupt
 
     can_catch = threading.current_thread() is threading.main_thread()
+    if not can_catch:
+        logger.warning(
+            "Training runs in a thread, as under the TPU launcher, where Ctrl-C and SIGTERM can't save. "
+            "--save_minutes sets how much a stop can lose."
+        )
     before = {number: signal.signal(number, note) for number in STOP_SIGNALS if can_catch}
     yield request
     # After an error they stay caught, or the launcher's SIGTERM could end the process that reports it.
@@ -164,6 +175,8 @@ def clean_exit() -> Iterator[None]:
         leave(status)
 
     end_with_launcher()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # piped on Windows, it can't encode most scripts
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         yield
     except UserError as error:

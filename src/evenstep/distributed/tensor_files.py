@@ -1,5 +1,6 @@
 """A flat dict of tensors on disk, sharded or not, through torch.distributed.checkpoint."""
 
+import pickle
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +16,29 @@ from torch.distributed.tensor import DTensor
 from evenstep.distributed.backend import Backend
 
 
+class AnySystemUnpickler(pickle.Unpickler):
+    """A pickled Path names its system, and on Python 3.13 a module that earlier versions lack."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        is_path = module.startswith("pathlib") and name in ("PosixPath", "WindowsPath")
+        return Path if is_path else super().find_class(module, name)
+
+
+def unpickle(path: Path) -> Any:
+    with path.open("rb") as file:
+        return AnySystemUnpickler(file).load()
+
+
+class TensorWriter(dcp.FileSystemWriter):
+    def storage_meta(self) -> None:
+        """torch would pickle the folder's Path, and its own tools couldn't open that everywhere."""
+
+
+class TensorReader(dcp.FileSystemReader):
+    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+        return unpickle(Path(self.path) / ".metadata")  # those of version 0.1 hold a Path
+
+
 def save_tensors(tensors: dict[str, Tensor], folder: Path, backend: Backend) -> None:
     """Shards are written by all processes. Replicas are alike, so the main process writes them alone."""
     if backend.sharded or backend.accelerator.is_main_process:
@@ -22,12 +46,12 @@ def save_tensors(tensors: dict[str, Tensor], folder: Path, backend: Backend) -> 
             state = {name: backend.to_save(tensor.detach()) for name, tensor in tensors.items()}
             # Without this, a buffer that every process has would be taken from any one of them.
             planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
-            dcp.save(state, checkpoint_id=folder, planner=planner, no_dist=not backend.sharded)
+            dcp.save(state, storage_writer=TensorWriter(folder), planner=planner, no_dist=not backend.sharded)
 
 
 def stored_tensors(folder: Path) -> dict[str, Tensor]:
     """Their shapes and types, on the meta device."""
-    entries: Any = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+    entries: Any = TensorReader(folder).read_metadata().state_dict_metadata
     return {name: torch.empty(e.size, dtype=e.properties.dtype, device="meta") for name, e in entries.items()}
 
 
@@ -35,7 +59,7 @@ def load_tensors(tensors: dict[str, Tensor], folder: Path, backend: Backend) -> 
     """Fill the tensors in place, each process reading the parts that it holds."""
     targets = {name: backend.to_save(tensor.detach()) for name, tensor in tensors.items()}
     with plain_errors(), torch.no_grad():
-        dcp.load(targets, checkpoint_id=folder, no_dist=not backend.sharded)
+        dcp.load(targets, storage_reader=TensorReader(folder), no_dist=not backend.sharded)
         for name, tensor in tensors.items():
             if tensor.device != targets[name].device:
                 tensor.copy_(targets[name])

@@ -1,23 +1,47 @@
 """TPUs through torch_xla: tensors are lazy, and every new shape costs a compilation."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 import torch_xla
+import torch_xla.backends
 import torch_xla.core.xla_model as xm
 import torch_xla.utils.checkpoint
+from accelerate import Accelerator
 from torch import Tensor, nn
 
-from evenstep.distributed.backend import Backend, Rebuild, saved_buffers
+from evenstep.config import Config
+from evenstep.distributed.backend import USUAL_MEMORY, Backend, Rebuild, saved_buffers
+from evenstep.errors import UserError
 
 
 class Xla(Backend):
     name = "XLA"
     lockstep = True
-    fixed_shapes = True
     _on_host: nn.Module | None = None
+
+    def __init__(self, accelerator: Accelerator, config: Config, precision: str) -> None:
+        super().__init__(accelerator, config, precision)
+        if (count := torch_xla.runtime.addressable_device_count()) > 1:
+            raise UserError(
+                f"This process has {count} XLA devices, and must have one. Start a process for each with "
+                "accelerate launch --config_file accelerate_configs/tpu.yaml, or with notebook_launcher. "
+                "TPU v2 and v3, whose chips have two devices, are not supported."
+            )
+        # By default a TPU rounds float32 to bf16 before each product.
+        wanted = "highest" if precision == "no" and not config.tf32 else "default"
+        if torch_xla.backends.get_mat_mul_precision() != wanted:
+            torch_xla.backends.logger.setLevel(logging.ERROR)  # or it warns of a second call at the first
+            torch_xla.backends.set_mat_mul_precision(wanted)
+
+    def memory(self) -> float:
+        try:
+            return xm.get_memory_info(self.accelerator.device)["bytes_limit"]
+        except RuntimeError:  # XLA's CPU device doesn't tell
+            return USUAL_MEMORY
 
     def place(self, module: nn.Module) -> None:
         """Moving to an XLA device unties shared weights, so tie them again."""
@@ -32,6 +56,10 @@ class Xla(Backend):
 
     def run_graph(self) -> None:
         torch_xla.sync()  # otherwise the graph grows with the step, and each step's is new
+
+    def skip_step(self) -> None:
+        # Only `optimizer.step()` clears this. Left set, the next step would have no all-reduce.
+        self.accelerator.gradient_state.is_xla_gradients_synced = False
 
     def checkpointed(self, run: Callable, *args: Any) -> Any:
         # XLA would optimize torch's recomputation away. Its own needs an input with a gradient.
@@ -51,7 +79,7 @@ class Xla(Backend):
             torch_xla.sync()
 
     def whole(self, module: nn.Module, rebuild: Rebuild) -> nn.Module:
-        self._on_host = self._on_host or rebuild()
+        self._on_host = self._on_host or rebuild().float()  # the host has no autocast
         self._on_host.load_state_dict({name: tensor.cpu() for name, tensor in module.state_dict().items()})
         return self._on_host
 

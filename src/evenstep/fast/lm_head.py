@@ -53,6 +53,14 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, *, is_first: bool) -
         (total.copy_ if is_first else total.add_)(left @ right)
 
 
+def shrinkage(hidden: Tensor, dtype: torch.dtype) -> Tensor | float:
+    """What to divide each feature by, so that its sum over the tokens stays below fp16's 65,504.
+
+    The weight's gradient is such a sum. It is made before the loss scale is known, so that can't help.
+    """
+    return (hidden.float().abs().sum(dim=0) / 2**15).clamp(min=1) if dtype == torch.float16 else 1.0
+
+
 class ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -61,7 +69,7 @@ class ChunkedLoss(torch.autograd.Function):
         wanted = [training and needed for needed in ctx.needs_input_grad[:3]]
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-        matrix = weight.to(dtype)
+        matrix, ctx.shrinkage = weight.to(dtype), shrinkage(hidden, dtype)
         losses = hidden.new_empty(len(targets), dtype=torch.float32)
         d_hidden = torch.empty_like(hidden, dtype=torch.float32) if wanted[0] else None
         d_weight = torch.empty_like(weight) if wanted[1] else None
@@ -86,15 +94,16 @@ class ChunkedLoss(torch.autograd.Function):
             total = (torch.stack(totals) * rescaling).sum(dim=0)
             losses[part] = total.log() + (top - of_target)
 
+            shrunk = (hidden[part] / ctx.shrinkage).to(dtype)
             for block, exps, scale in zip(blocks, kept, rescaling / total):
                 ids, is_here = within(block, targets[part])
                 d_logits = exps.mul_(scale).scatter_add_(0, ids, -is_here.float()).to(dtype)
                 if d_hidden is not None:
                     add_product(d_hidden[part], d_logits.T, matrix[block], is_first=block.start == 0)
                 if d_weight is not None:
-                    add_product(d_weight[block], d_logits, inputs, is_first=part.start == 0)
+                    add_product(d_weight[block], d_logits, shrunk, is_first=part.start == 0)
                 if d_bias is not None:
-                    d_bias[block] += d_logits.sum(dim=1)
+                    d_bias[block] += d_logits.sum(dim=1, dtype=torch.float32)
         ctx.gradients = d_hidden, d_weight, d_bias
         return losses
 
@@ -103,12 +112,13 @@ class ChunkedLoss(torch.autograd.Function):
         (d_hidden, d_weight, d_bias), ctx.gradients = ctx.gradients, None
         if d_hidden is not None:
             d_hidden *= d_losses[:, None]
-        for summed in (d_weight, d_bias):
+        for summed, shrunk_by in ((d_weight, ctx.shrinkage), (d_bias, 1)):
             if summed is not None:
                 # These were summed over the tokens before any token's weight was known.
                 message = "The chunked LM head weights all tokens alike. Use --fast_paths false."
-                torch._assert_async(d_losses.isclose(d_losses[:1], atol=0, equal_nan=True).all(), message)
-                summed *= d_losses[:1].sum()
+                check = torch._assert if d_losses.is_mps else torch._assert_async  # MPS has it from 2.13 on
+                check(d_losses.isclose(d_losses[:1], atol=0, equal_nan=True).all(), message)
+                summed *= d_losses[:1].sum() * shrunk_by
         return d_hidden, d_weight, d_bias, None, None
 
 

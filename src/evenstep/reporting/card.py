@@ -20,6 +20,7 @@ def model_card(task: Task, metrics: dict[str, float], data: dict[str, Any], vers
         "tags": ["evenstep"],
     }
     origin = f"Fine-tuned from `{short(base)}`" if base else "Trained from scratch"
+    origin += f" (commit `{task.model_commit}`)" if base and task.model_commit else ""
     sources = {"training": config.train_data or task.sample, "evaluation": config.eval_data}
     rows = {
         role: f"{split['rows']:,} rows, " + (f"from {short(sources[role])}" if sources[role] else "held out")

@@ -91,8 +91,6 @@ def show_end(metrics: dict[str, float], folder: Path, files: list[str], *, train
     logger.info(f"Saved in {folder}:\n  {'  '.join(files)}")
     if trained:
         command = same_launch("eval", "--model", str(folder), "--eval_data", "YOUR_FILE")
-        if len(command) > console.width - 2:
-            command = command.replace(" --model", " \\\n    --model")
         if is_shown():  # not wrapped at a space, so that it can be copied
             console.print("Next, open report.html, or try the model on your own rows:")
             console.print(f"  {command}", soft_wrap=True)

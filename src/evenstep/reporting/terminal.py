@@ -44,7 +44,6 @@ def show_messages(is_main: bool | None = None) -> None:
     is_main = is_first() if is_main is None else is_main
     logger.handlers, logger.propagate = [Messages(is_main)], False
     logger.setLevel(logging.INFO)
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")
     warnings.filterwarnings("ignore", ".*(find_unused_parameters=True|`broadcast_buffers` is deprecated)")
     # A skipped step and a resume both step the scheduler without the optimizer, on purpose.
     warnings.filterwarnings("ignore", message=r"Detected call of `lr_scheduler.step\(\)`")

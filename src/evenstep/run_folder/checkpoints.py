@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from evenstep import storage
 from evenstep.distributed.backend import Backend, saved_buffers
 from evenstep.distributed.gathering import from_everyone, on_each, on_main
-from evenstep.distributed.tensor_files import all_finite, load_tensors, save_tensors, stored_tensors
+from evenstep.distributed.tensor_files import all_finite, load_tensors, save_tensors, stored_tensors, unpickle
 from evenstep.errors import Stopped, UserError
 from evenstep.run_folder.named_state import is_schedule, load_into, replace_leaves, take_apart, unwrapped
 from evenstep.run_folder.progress import Progress
@@ -90,7 +90,7 @@ class Checkpoints:
             with suppress(OSError, ValueError, KeyError):
                 kept.add(storage.read_versioned(self.path(step) / "state.json")["progress"]["best_step"])
         for step in set(steps) - kept:
-            storage.discard(self.path(step))
+            storage.discard(self.path(step), emptying=True)
 
     def load_weights(self, step: int) -> None:
         tensors, stored = self.model_tensors(), stored_tensors(self.path(step))
@@ -145,7 +145,7 @@ class Checkpoints:
 
 def read_outline(path: Path, stored: Iterable[str]) -> dict[str, Any]:
     if (path / OUTLINE).is_file():
-        return pickle.loads((path / OUTLINE).read_bytes())
+        return unpickle(path / OUTLINE)
     optimizer: dict[str, Any] = {}  # version 0.1 stored one optimizer's tensors, and no outline
     for found in filter(None, (re.fullmatch(r"optimizer/(.+)/(\w+)", key) for key in stored)):
         optimizer.setdefault(found[1], {})[found[2]] = ...

@@ -60,13 +60,15 @@ class Log:
         storage.write_whole(path, "".join(json.dumps(entry) + "\n" for entry in self.entries))
         self.file = path.open("a", encoding="utf-8")
 
-        # TensorBoard's files are written anew from the log. A service can't take back what it was sent.
+        # Weights & Biases goes on with its run. The other trackers start anew, and get the whole log.
         self.sent = set(map(identity, earlier))
-        for events in (folder / "trackers" / "evenstep").glob("events.out.tfevents.*"):
+        for events in folder.glob("trackers/*/events.out.tfevents.*"):
             events.unlink()
         accelerator.project_configuration.logging_dir = str(folder / "trackers")
-        accelerator.log_with = filter_trackers(tracker_names(config), accelerator.logging_dir)
-        accelerator.init_trackers("evenstep", init_kwargs={"wandb": {"id": run_id, "resume": "allow"}})
+        names = tracker_names(config)
+        accelerator.log_with = filter_trackers(names, accelerator.logging_dir)
+        project = ("wandb" in names and os.environ.get("WANDB_PROJECT")) or "evenstep"
+        accelerator.init_trackers(project, init_kwargs={"wandb": {"id": run_id, "resume": "allow"}})
         for tracker in accelerator.trackers:
             if tracker.name != "tensorboard":
                 tracker.store_init_configuration({name: str(value) for name, value in config.flat().items()})
@@ -74,10 +76,8 @@ class Log:
             self.track(entry)
 
     def write(self, entry: dict[str, Any]) -> None:
-        if (
-            entry["step"] <= self.resumed_at and identity(entry) in self.sent
-        ):  # a final evaluation, done again
-            return
+        if entry["step"] <= self.resumed_at and identity(entry) in self.sent:
+            return  # a final evaluation, done again
         self.entries.append(finite_or_null(entry))
         self.file.write(json.dumps(self.entries[-1]) + "\n")
         self.file.flush()
@@ -86,7 +86,7 @@ class Log:
     def track(self, entry: dict[str, Any]) -> None:
         values = {name: value for name, value in entry.items() if name != "step" and value is not None}
         for tracker in self.accelerator.trackers:
-            if tracker.name == "tensorboard" or identity(entry) not in self.sent:
+            if tracker.name != "wandb" or identity(entry) not in self.sent:
                 tracker.log(values, step=entry["step"])
 
     def sync(self) -> None:

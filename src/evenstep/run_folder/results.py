@@ -2,6 +2,8 @@
 
 import json
 import platform
+import shutil
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -29,6 +31,9 @@ def save_model(folder: Path, task: Task, model: nn.Module, metrics: dict, data: 
         task.save(model, partial)
         notes = {"format": storage.FORMAT, "flags": flags, "state": task.state_to_save()}
         storage.write_json(partial / storage.MODEL_NOTES, notes)
+        for weights in partial.rglob("*.safetensors"):  # safetensors lets only their owner read them
+            with suppress(OSError):  # not every file system has modes
+                shutil.copymode(partial / storage.MODEL_NOTES, weights)
         storage.write_whole(partial / "README.md", model_card(task, metrics, data, versions()))
 
 

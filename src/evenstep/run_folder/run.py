@@ -67,6 +67,7 @@ class RunFolder:
             "steps": train.total_steps(task.config),
             "data": {role: s and {"rows": len(s.rows), "digest": s.digest} for role, s in splits.items()},
             "versions": versions(),
+            "model_commit": task.model_commit,
             "state": task.state_to_save(),
         }
         """What run.json holds."""

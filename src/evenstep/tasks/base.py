@@ -81,6 +81,12 @@ class Task(ABC):
     always_fits = False
     """Whether training calls `fit` even when it starts from a saved model, which has a `state`."""
 
+    model_commit: str | None = None
+    """Of a model from the Hub. A run records it, and resumes with it."""
+
+    frozen_type = torch.float32
+    """What `build_model` may hold frozen matrices in: 16 bits under mixed precision."""
+
     def __init__(self, config: Config) -> None:
         self.config = config
         self.options: Any = self.Options(**config.options) if self.Options else None

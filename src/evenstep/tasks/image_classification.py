@@ -19,7 +19,7 @@ from evenstep.errors import UserError
 from evenstep.readers import Column, Row, locate_row
 from evenstep.tasks.base import Batch, Data, Example, Prediction
 from evenstep.tasks.shared.classifying import LABEL, REGRESSION, SINGLE, Classes, fit_classes
-from evenstep.tasks.shared.pretrained import Pretrained, explaining_failure
+from evenstep.tasks.shared.pretrained import Pretrained
 
 IMAGE_NAMES = ("image", "img", "image_path", "file_name", "filename", "path")
 
@@ -58,8 +58,7 @@ class ImageClassification(Pretrained):
             half = [0.5] * getattr(self.model_config, "num_channels", 3)
             processor = transformers.ViTImageProcessorPil(image_mean=half, image_std=half)
         else:
-            with explaining_failure(self.source):
-                processor = transformers.AutoImageProcessor.from_pretrained(self.source, backend="pil")
+            processor = self.files.load(transformers.AutoImageProcessor, self.source, backend="pil")
         for setting in ("size", "crop_size"):
             if side and (size := getattr(processor, setting, None)):
                 sides = {key: side for key, value in dict(size).items() if value}

@@ -16,7 +16,7 @@ from evenstep.fast.packing import Packing, probe_packing
 from evenstep.readers import Column
 from evenstep.storage import digest
 from evenstep.tasks.base import Batch, Conditions, Data, pad
-from evenstep.tasks.shared.pretrained import Pretrained, explaining_failure, without_adapters
+from evenstep.tasks.shared.pretrained import Pretrained, without_adapters
 
 IGNORED = -100
 """The label of a position that isn't a target."""
@@ -43,9 +43,8 @@ class TextTask(Pretrained):
 
     @cached_property
     def tokenizer(self) -> Any:
-        source = self.source if (Path(self.source) / "tokenizer_config.json").exists() else self.base_source
-        with explaining_failure(self.source):
-            tokenizer = transformers.AutoTokenizer.from_pretrained(source, **self.tokenizer_settings)
+        source = self.source if (Path(self.source) / "tokenizer_config.json").exists() else self.files.base
+        tokenizer = self.files.load(transformers.AutoTokenizer, source, **self.tokenizer_settings)
         if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers silently makes an empty one
             raise UserError(f"{self.source} has no tokenizer files. Save them there, or change --model.")
         if tokenizer.pad_token is None:

@@ -1,0 +1,84 @@
+"""Where a transformers model's files come from: a folder, or one commit on the Hub."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub.utils
+import transformers
+
+from evenstep.config import Config
+from evenstep.errors import UserError
+from evenstep.storage import model_source
+
+# If it were called config.json, transformers would take an adapter's folder for a whole model.
+ADAPTED_CONFIG = "adapted_model_config.json"
+
+
+class ModelFiles:
+    def __init__(self, config: Config, name: str, commit: str | None = None) -> None:
+        """`commit` is the one that a resumed run began with."""
+        self.source, self.trust_remote_code = model_source(name), config.trust_remote_code
+        if config.revision and "revision" not in config.inherited and Path(self.source).is_dir():
+            raise UserError(f"--revision chooses a version on the Hub, but {name} is a folder. Leave it out.")
+        adapter_file = Path(self.source) / "adapter_config.json"
+        self.is_adapter = adapter_file.is_file()
+        adapter = json.loads(adapter_file.read_bytes()) if self.is_adapter else {}
+        self.base: str = adapter.get("base_model_name_or_path") or self.source
+        """The whole model: `source` itself, unless that is an adapter."""
+        self.commit = commit or find_commit(self.base, adapter.get("revision") or config.revision)
+
+    def load(self, auto: Any, source: str, **settings: Any) -> Any:
+        """`trust_remote_code` is always given, since transformers would otherwise ask on stdin."""
+        with explaining_failure(source):
+            return auto.from_pretrained(
+                source, revision=self.commit, trust_remote_code=self.trust_remote_code, **settings
+            )
+
+    def load_config(self) -> Any:
+        config, adapted = self.load(transformers.AutoConfig, self.base), Path(self.source) / ADAPTED_CONFIG
+        with explaining_failure(self.source):
+            return type(config).from_pretrained(adapted) if adapted.is_file() else config
+
+
+def find_commit(source: str, revision: str | None) -> str | None:
+    """What a branch or a tag stands for now. None for a folder."""
+    if Path(source).exists():
+        return None
+    with explaining_failure(source):
+        return Path(transformers.utils.cached_file(source, "config.json", revision=revision)).parent.name
+
+
+@contextmanager
+def explaining_failure(source: str) -> Iterator[None]:
+    """Turn a failure to load into a UserError, and hide transformers' table of missing weights."""
+    if not Path(source).exists() and (source.startswith((".", "/", "~")) or source.count("/") > 1):
+        raise UserError(f"The model folder {source} doesn't exist. Check --model.")
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    if "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
+        huggingface_hub.utils.enable_progress_bars()  # but do show the progress of a download
+    try:
+        yield
+    except (OSError, ValueError, KeyError, ImportError) as error:
+        raise UserError(f"Can't load the model {source}: {cause_and_fix(error, source)}") from error
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def cause_and_fix(error: Exception, source: str) -> str:
+    text = str(error).strip() or type(error).__name__
+    log_in = "log in with `hf auth login`, or set HF_TOKEN"
+    if "gated repo" in text:
+        return f"it is gated. Ask for access at https://huggingface.co/{source}, then {log_in}."
+    if "trust_remote_code" in text:
+        return "it comes with code of its own. Read that, and if you trust it, add --trust_remote_code."
+    cause = text.splitlines()[0].rstrip(".")
+    if "git identifier" in text:
+        return f"{cause}. Check --revision."
+    usage = "--model takes a Hub name, a model folder or a run folder, with a model that suits --task."
+    return f"{cause}. {usage}" + (f" For a private one, {log_in}." if "private repo" in text else "")
