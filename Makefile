@@ -4,7 +4,7 @@ BIN := .venv/bin
 XLA_VENV ?= $(HOME)/.cache/evenstep/xla-venv
 XLA_NEWEST := $(XLA_VENV)-newest
 
-.PHONY: install install-xla train test test-answers test-xla lint docs
+.PHONY: install install-xla train test test-answers test-gpu test-xla lint docs
 
 install: .venv/installed
 
@@ -21,6 +21,12 @@ test: install
 
 test-answers: install
 	$(BIN)/pytest -m answers tests/test_answers.py $(ARGS)
+
+# It installs nothing: it takes .venv if that exists, and otherwise the Python that is at hand.
+ON ?= cuda
+test-gpu:
+	PATH="$(CURDIR)/$(BIN):$$PATH" PYTHONPATH="$(CURDIR)/src:$$PYTHONPATH" \
+		$(PYTHON) -m pytest tests/gpu --on $(ON) $(ARGS)
 
 $(XLA_VENV)/installed: pyproject.toml constraints-xla.txt
 	$(PYTHON) -m venv $(XLA_VENV)

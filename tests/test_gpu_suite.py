@@ -1,0 +1,20 @@
+"""make test-gpu itself, on a machine without a GPU."""
+
+import sys
+
+from tests.support.jobs import needs
+from tests.support.launch import shell
+
+MAKE = ("make", "test-gpu", f"PYTHON={sys.executable}")
+
+
+def test_without_a_gpu_it_says_so_and_fails():
+    run = shell(*MAKE)
+    assert run.status != 0 and "finds no GPU" in run.output and "| Check |" not in run.output
+
+
+def test_it_passes_on_the_cpu_and_ends_with_its_table():
+    needs("causal-lm")
+    table = shell(*MAKE, "ON=cpu", env={"OMP_NUM_THREADS": "1"}).ok().output.split("|---|---|\n")[1]
+    rows = [line for line in table.splitlines() if line.startswith("|")]
+    assert len(rows) == 9 and all("passed" in row for row in rows) and "a toy GPT-2" in table
