@@ -1,5 +1,6 @@
 """Memory that runs out, gradients that aren't finite, processes that fail and disks that fill."""
 
+import re
 import signal
 import time
 
@@ -22,23 +23,27 @@ def healthy(flags, tmp_path_factory):
     return train(tmp_path_factory.mktemp("healthy"), *flags).ok()
 
 
-@pytest.mark.parametrize(
-    ("processes", "where"), [(1, "forward"), (1, "backward"), (2, "forward"), (2, "backward")]
-)
-def test_out_of_memory_on_one_process_leaves_the_gradient_unchanged(tiny, flags, tmp_path, processes, where):
-    if (processes, where) == (
-        2,
-        "backward",
-    ):  # shares of 4 + 3, so it isn't the synchronizing pass that fails
-        flags = [*tiny.job("coordinates-example", 30), *EXACT, "--batch_size", 14, "--max_steps", 3]
-    hooks = [faults.out_of_memory(above=3, process=processes - 1, where=where)]
-    run = train(tmp_path / "a", *flags, "--max_micro_batch_size", 4, processes=processes, hooks=hooks)
-    assert_same_run(run, train(tmp_path / "b", *flags).ok())
+@pytest.mark.parametrize("where", ["forward", "backward"])
+@pytest.mark.parametrize(("processes", "most"), [(1, 4), (2, 4), (2, 12)])
+def test_out_of_memory_on_one_process_leaves_the_gradient_unchanged(
+    flags, healthy, tmp_path, processes, most, where
+):
+    hooks = [faults.out_of_memory(above=3, process=processes - 1, where=where), faults.memory_to_spare()]
+    run = train(tmp_path, *flags, "--max_micro_batch_size", most, processes=processes, hooks=hooks)
+    assert_same_run(run, healthy)
     assert f"Process {processes - 1} ran out of memory" in run.output
+    assert f"rank {processes - 1} overlaps: True" not in run.output
 
 
-def test_the_memory_limit_is_remembered(tiny, tmp_path):
-    flags = [*tiny.job("coordinates-example", 40), "--max_steps", 10]
+def test_an_all_reduce_during_the_backward_pass_gives_the_same_bits_as_one_after_it(tiny, tmp_path):
+    flags = [*tiny.job("coordinates-example", 30), "--max_steps", 3, "--max_micro_batch_size", 3]
+    run = train(tmp_path / "during", *flags, processes=2, hooks=[faults.memory_to_spare()])
+    assert_identical_weights(run, train(tmp_path / "after", *flags, processes=2).ok())
+    assert re.findall(r"rank 0 overlaps: (\w+)", run.output) == ["False", "True", "True"]
+
+
+def test_the_memory_limit_is_remembered_also_for_steps_that_were_planned_ahead(tiny, tmp_path):
+    flags = [*tiny.job("coordinates-example", 40), "--max_steps", 10, "--dataloader_num_workers", 2]
     run = train(tmp_path, *flags, hooks=[faults.out_of_memory(above=4)]).ok()
     assert run.output.count("ran out of memory") == 1
 
@@ -47,10 +52,10 @@ def test_the_memory_limit_is_remembered(tiny, tmp_path):
     "hooks",
     [
         [faults.out_of_memory(above=0, process=0)],
-        [faults.out_of_memory(above=1, process=0, where="backward")],
+        [faults.out_of_memory(above=0, process=0, where="backward")],
         [faults.fsdp_on_cpu(), faults.out_of_memory(above=1, process=0)],
     ],
-    ids=["one example", "in the all-reduce", "under FSDP"],
+    ids=["one example", "its backward pass", "under FSDP"],
 )
 def test_out_of_memory_past_mending_names_the_flag(flags, tmp_path, hooks):
     run = start("train.py", tmp_path, *flags, processes=2, hooks=hooks).wait(timeout=60)

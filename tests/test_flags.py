@@ -131,3 +131,26 @@ def test_every_shared_flag_of_a_stored_run_is_known_and_keeps_its_place_in_eval(
         "max_length",
     } <= in_eval
     assert not in_eval & {"learning_rate", "eval_steps", "resume", "balance", "torch_compile", "lora"}
+
+
+OWN_OPTION = """
+from dataclasses import dataclass
+from tests.support.tasks import Pictures
+
+class Mine(Pictures):
+    @dataclass
+    class Options(Pictures.Options):
+        {name}: int = 1
+"""
+
+
+def test_a_tasks_option_wins_over_a_newer_flag_and_not_over_one_of_the_first_release(tmp_path):
+    for name in ("revision", "batch_size"):
+        (tmp_path / f"{name}.py").write_text(OWN_OPTION.format(name=name))
+    run = train(
+        tmp_path / "run", "--task", f"{tmp_path}/revision.py:Mine", "--revision", 3, "--max_steps", 1
+    ).ok()
+    config = read_config("eval", ["--model", str(run.folder)])
+    assert (config.options["revision"], config.revision) == (3, None)
+    with pytest.raises(UserError, match="`batch_size` is already a flag"):
+        read_config("train", ["--task", f"{tmp_path}/batch_size.py:Mine"])

@@ -1,6 +1,7 @@
 """Real signals and kills, then --resume."""
 
 import json
+import re
 import shutil
 import signal
 
@@ -97,6 +98,20 @@ def test_after_a_kill_no_step_is_doubled_in_the_log_or_in_tensorboard(flags, unb
         range(1, 13)
     )
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["step-12", "step-9"]
+
+
+def test_wandb_goes_on_in_its_project_and_a_tracker_that_starts_anew_gets_every_step(flags, tmp_path):
+    flags = [*flags, "--max_steps", 4, "--logging_steps", 1, "--report_to", "wandb", "mlflow"]
+    hooks, env = [faults.recording_trackers()], {"WANDB_PROJECT": "ours"}
+    assert train(tmp_path, *flags, hooks=[*hooks, faults.signal_in_step(2)], env=env).status == 143
+    output = train(tmp_path, *flags, hooks=hooks, env=env).ok().output
+    assert "wandb project ours" in output and re.findall(r"wandb step (\d)", output) == ["3", "4"]
+    assert re.findall(r"mlflow step (\d)", output) == ["1", "2", "3", "4"]
+
+
+def test_a_run_that_cannot_catch_signals_says_so(flags, unbroken, tmp_path):
+    assert "can't save" in train(tmp_path, *flags, hooks=[faults.in_a_thread()]).ok().output
+    assert "can't save" not in unbroken.output
 
 
 @pytest.mark.parametrize("damage", ["flipped bit", "missing file", "changed state"])

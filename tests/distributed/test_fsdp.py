@@ -1,9 +1,19 @@
 """Accelerate's FSDP2 path, on gloo."""
 
+import numpy as np
 import pytest
+from PIL import Image
 
 from tests.support import faults
-from tests.support.jobs import EXACT, assert_same_predictions, assert_same_run, assert_same_steps
+from tests.support.jobs import (
+    EXACT,
+    WORDS,
+    assert_same_predictions,
+    assert_same_run,
+    assert_same_steps,
+    needs,
+    write_rows,
+)
 from tests.support.launch import evaluate, train
 
 FSDP = faults.fsdp_on_cpu()
@@ -71,3 +81,35 @@ def test_what_fsdp_cannot_do_is_refused(tiny, tmp_path, flags, env, words):
     train(tmp_path, *tiny.job("language-model"), *flags, processes=2, hooks=[FSDP], env=env).refused(
         "FSDP", words
     )
+
+
+@pytest.mark.parametrize("name", ["regression", "resnet", "adapters"])
+def test_bf16_computes_what_it_does_under_ddp(tiny, tmp_path, name):
+    if name == "regression":  # labels that bf16 can't hold
+        rows = [{"text": f"{word} sun", "label": 1 + n / 1000} for n, word in enumerate(WORDS)]
+        path = write_rows(tmp_path / "rows.jsonl", rows)
+        flags = [*tiny.job("text-classification"), "--train_data", path, "--eval_data", path]
+    elif name == "resnet":  # copies of one image, so that BatchNorm sees the same however a batch is cut
+        pixels = np.random.RandomState(0).randint(256, size=(64, 64, 3), dtype=np.uint8)
+        for n in range(8):
+            (tmp_path / "images" / "ab"[n < 3]).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels).save(tmp_path / "images" / "ab"[n < 3] / f"{n}.png")
+        flags = ["--task", needs("image-classification"), "--model", tiny.model("resnet"), "--image_size", 64]
+        flags += ["--train_data", tmp_path / "images", "--eval_data", tmp_path / "images"]
+    else:
+        flags = tiny.job(name, rows=16)
+    # A row at a time, since bf16 rounds each micro-batch's gradient.
+    flags += [
+        *EXACT,
+        "--max_steps",
+        2,
+        "--batch_size",
+        4,
+        "--mixed_precision",
+        "bf16",
+        "--max_micro_batch_size",
+        1,
+    ]
+    sharded = train(tmp_path / "fsdp", *flags, processes=2, hooks=[FSDP])
+    assert_same_run(sharded, train(tmp_path / "ddp", *flags, processes=2).ok())
+    assert "FSDP2, bf16" in sharded.output and all(line["grad_norm"] > 0 for line in sharded.steps)

@@ -7,12 +7,15 @@ import sys
 import psutil
 import pytest
 import torch
+from accelerate import Accelerator
 from accelerate.commands.config.config_args import load_config_from_file
 
+from evenstep.config import Config
+from evenstep.distributed.launching import Launch
 from evenstep.storage import saved_steps
 from tests.support import faults
 from tests.support.jobs import EXACT, assert_same_run
-from tests.support.launch import ROOT, finish, free_port, launcher, popen, shell, train, wait_until
+from tests.support.launch import ROOT, Group, finish, free_port, launcher, popen, shell, train, wait_until
 
 KINDS = {"cpu": "NO", "single_gpu": "NO", "fsdp": "FSDP", "tpu": "XLA"}
 
@@ -124,39 +127,28 @@ def test_importing_evenstep_touches_no_device():
     assert shell(sys.executable, "-c", code).ok().output.split() == ["True", "False"]
 
 
-GPUS = torch.cuda.device_count()
+@pytest.mark.parametrize("variable", ["SLURM_NTASKS", "PMI_SIZE"])
+def test_copies_that_srun_or_mpirun_started_are_refused(flags, tmp_path, variable):
+    train(tmp_path, *flags, env={variable: 2}).refused(variable, "accelerate launch")
 
 
-@pytest.mark.parametrize(
-    "name", ["text-classification", "causal-lm", "seq2seq", "image-classification", "lora"]
-)
-@pytest.mark.parametrize(("config", "needed"), [("single_gpu", 1), ("multi_gpu", 2), ("fsdp", 2)])
-def test_gpus_match_the_cpu(tiny, tmp_path, config, needed, name):
-    if needed > GPUS:
-        pytest.skip(f"needs {needed} GPU(s)")
-    flags = [*tiny.job(name), *EXACT, "--batch_size", 5, "--max_steps", 4]
-    run = on_gpus(config, tmp_path / "gpu", *flags)
-    assert_same_run(run, train(tmp_path / "cpu", *flags).ok())
-    assert torch.cuda.get_device_name() in run.output
+def test_a_batch_script_that_reserved_several_tasks_may_run_one(flags, alone, tmp_path):
+    assert_same_run(train(tmp_path, *flags, env={"SLURM_NTASKS": 4, "ENVIRONMENT": "BATCH"}), alone)
 
 
-@pytest.mark.skipif(not GPUS, reason="needs a GPU")
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_mixed_precision_on_a_gpu(flags, alone, tmp_path, precision):
-    run = on_gpus("single_gpu", tmp_path, *flags, "--mixed_precision", precision).ok()
-    assert run.steps[0]["loss"] == pytest.approx(alone.steps[0]["loss"], rel=0.05)
-    assert {weight.dtype for weight in run.weights.values()} == {torch.float32}
+def test_a_gpu_that_torch_cannot_use_is_named_unless_the_cpu_was_asked_for(flags, tmp_path):
+    (tmp_path / "nvidia-smi").touch(0o755)
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": "99"}
+    assert "NVIDIA's driver is installed" in train(tmp_path / "a", *flags, env=env).ok().output
+    assert "NVIDIA" not in train(tmp_path / "b", *flags, env=env | {"ACCELERATE_USE_CPU": "true"}).ok().output
 
 
-def on_gpus(config, folder, *flags):
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(GPUS))))
-    launch = launcher(config, "--main_process_port", free_port())
-    return shell(
-        *launch,
-        "train.py",
-        *flags,
-        "--output_dir",
-        folder,
-        folder=folder,
-        env={"CUDA_VISIBLE_DEVICES": visible},
-    )
+def print_tf32_of_two_jobs():
+    for tf32 in (True, False):
+        with Launch(Config(tf32=tf32)) as launch:
+            launch.backend_for(Accelerator(cpu=True))
+            print(torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32)
+
+
+def test_tf32_is_used_only_when_asked_for_also_in_convolutions():
+    assert Group(print_tf32_of_two_jobs).wait().ok().output.split() == ["True", "True", "False", "False"]

@@ -13,6 +13,7 @@ from tests.support.launch import finish, free_port, popen, wait_until
 
 SRUN = """#!/bin/bash
 shift
+echo "grace $TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
 SLURM_NODEID=1 "$@" & other=$!
 SLURM_NODEID=0 "$@"; status=$?
 wait $other; exit $status
@@ -28,12 +29,14 @@ def test_the_warning_signal_saves_and_requeues(tiny, tmp_path):
         (tmp_path / name).write_text(script)
         (tmp_path / name).chmod(0o755)
     env = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "two", "SLURM_NNODES": "2", "SLURM_GPUS_ON_NODE": "1"}
-    env |= {"RUN": str(tmp_path / "run"), "PORT": str(free_port())}
+    env |= {"RUN": str(tmp_path / "unused"), "PORT": str(free_port())}
     env["PATH"] = os.pathsep.join([str(tmp_path), str(Path(sys.executable).parent), os.environ["PATH"]])
-    job = popen("bash", "slurm/train.sbatch", *tiny.job("language-model"), "--max_steps", 10**6, env=env)
+    flags = [*tiny.job("language-model"), "--max_steps", 10**6, "--output_dir", tmp_path / "run"]
+    job = popen("bash", "slurm/train.sbatch", *flags, env=env)
     log = tmp_path / "run/log.jsonl"
     wait_until(lambda: job.poll() is not None or (log.exists() and log.stat().st_size))
     job.send_signal(signal.SIGUSR1)
     run = finish(job, timeout=90)
     assert "Stopped by SIGUSR1" in run.output and "scontrol requeue 7" in run.output, run.output
     assert run.status != 0 and saved_steps(tmp_path / "run/checkpoints")
+    assert "grace 300" in run.output and not (tmp_path / "unused").exists()

@@ -133,6 +133,19 @@ def test_blocks_of_the_vocabulary_lose_no_precision_in_bf16(monkeypatch):
     assert error(100) < 1.5 * error(10**6) < 0.02
 
 
+def test_the_heads_gradient_does_not_overflow_in_fp16():
+    """Short lines have many end tokens, and a trained model has features in the hundreds."""
+    torch.manual_seed(0)
+    head, targets = torch.nn.Linear(8, 50), torch.zeros(1000, dtype=torch.long)
+    hidden = torch.randn(1000, 8) + torch.eye(8)[0] * 200
+    head.weight.data[:, 0] = 0
+    expected = torch.autograd.grad(functional.cross_entropy(head(hidden), targets), head.parameters())
+    with torch.autocast("cpu", torch.float16):
+        loss = lm_head.token_losses(hidden, head, targets).mean()
+    assert expected[0].abs().max() * 1000 > 65504
+    torch.testing.assert_close(torch.autograd.grad(loss, head.parameters()), expected, rtol=2e-3, atol=1e-3)
+
+
 def test_the_chunked_head_refuses_unequal_weights():
     losses = lm_head.token_losses(torch.randn(2, 8), torch.nn.Linear(8, 50), torch.tensor([1, 2]))
     with pytest.raises(RuntimeError, match="--fast_paths false"):

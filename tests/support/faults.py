@@ -1,16 +1,22 @@
 """Hooks for `launch.Group`: each runs in the launched process, and plants one fault there."""
 
+import errno
+import fcntl
 import importlib
+import json
 import os
 import resource
 import signal
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import pytest
 import torch
 
 from evenstep.module import TaskModule
+from tests.support.launch import free_port
 
 
 def hook(function):
@@ -130,6 +136,9 @@ def fsdp_on_cpu():
         FSDP_CPU_RAM_EFFICIENT_LOADING="false",
         FSDP_STATE_DICT_TYPE="SHARDED_STATE_DICT",
     )
+    if "WORLD_SIZE" not in os.environ:  # on a CPU, Accelerate makes no group for one process
+        os.environ.update(RANK="0", LOCAL_RANK="0", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
+        PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_CPU)
     plain = AcceleratorState.__init__
 
     def init(self, *args, fsdp_plugin=None, **kwargs):
@@ -137,6 +146,8 @@ def fsdp_on_cpu():
         if fsdp_plugin is not None:
             self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
             PartialState._shared_state["distributed_type"] = DistributedType.FSDP  # or it is soon reset
+            if self.mixed_precision != "no":
+                fsdp_plugin.set_mixed_precision(self.mixed_precision)
 
     AcceleratorState.__init__ = init
 
@@ -211,3 +222,99 @@ def fail_to_join():
     """What happens to a script that leaves out cpu=True."""
     plain = train_py().Accelerator
     train_py().Accelerator = lambda **kwargs: plain(**kwargs | {"cpu": False})
+
+
+@hook
+def on_pretend_device(name="pretend"):
+    """It prints, for each whole step of the loop, its micro-batches and whose code waited for the device."""
+    from tests.support import pretend
+
+    pretend.install(name)
+    plain, sizes = train_py().train_step, []
+
+    def step(model, optimizer, scheduler, share, *rest):
+        if sizes:
+            print("waits", json.dumps([sizes[-1], pretend.WAITS]))
+        pretend.WAITS.clear()
+        sizes.append(len(share.micro_batches))
+        return plain(model, optimizer, scheduler, share, *rest)
+
+    train_py().train_step = step
+
+
+@hook
+def replace(name, value):
+    """Set an attribute, given by its whole dotted name, to a plain value."""
+    pytest.MonkeyPatch().setattr(name, value)
+
+
+@hook
+def memory_to_spare():
+    """As on a large GPU. It prints whether each step's last backward pass all-reduces."""
+    plain = train_py().accumulate
+    train_py().Backend.has_memory_to_spare = lambda self: True
+    train_py().accumulate = lambda model, share, *rest: (
+        print(f"rank {rank()} overlaps: {share.micro_batches[-1].syncs}") or plain(model, share, *rest)
+    )
+
+
+@hook
+def few_open_files(most):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+@hook
+def on_windows():
+    """Two of its facts: only a file that is open for writing can be synced, and a pipe takes cp1252."""
+    plain = os.fsync
+
+    def fsync(handle):
+        if fcntl.fcntl(handle, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
+            raise OSError(errno.EBADF, "Bad file descriptor")
+        plain(handle)
+
+    os.fsync = fsync
+    sys.stdout.reconfigure(encoding="cp1252", errors="strict")
+
+
+@hook
+def like_mps_before_torch_2_13():
+    """For the pretend device."""
+    from tests.support import pretend
+
+    def missing(*args):
+        raise NotImplementedError("aten::_assert_async.msg is not implemented for the MPS device")
+
+    pretend.DeviceTensor.is_mps, torch._assert_async = True, missing
+
+
+@hook
+def leave_on_the_host():
+    around_loss(lambda losses, size, step: {name: loss * torch.ones(size) for name, loss in losses.items()})
+
+
+@hook
+def in_a_thread():
+    """As torch_xla's launcher calls `main`."""
+    plain = train_py().main
+    train_py().main = lambda argv: ThreadPoolExecutor().submit(plain, argv).result()
+
+
+@hook
+def recording_trackers():
+    """Stand-ins for two services, which print what they are sent."""
+    from accelerate import tracking
+
+    for service in ("wandb", "mlflow"):
+
+        class Recording(tracking.GeneralTracker):
+            name, requires_logging_directory, tracker = service, False, None
+
+            def __init__(self, project, **settings):
+                print(self.name, "project", project)
+
+            def log(self, values, step):
+                print(self.name, "step", step) if "loss" in values else None
+
+        tracking.LOGGER_TYPE_TO_CLASS[service] = Recording
+        tracking._available_trackers.append(tracking.LoggerType(service))

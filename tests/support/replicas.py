@@ -8,6 +8,7 @@ that this is a TPU. torch_xla never is: it would go looking for one.
 import os
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 os.environ.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1", CPU_NUM_DEVICES="1")
@@ -50,7 +51,8 @@ def become_replica(index, count, meeting_place, function, arguments):
     xla_model.all_reduce = all_reduce
     runtime._ORDINAL, runtime._WORLD_SIZE = index, count
     os.environ.update(PJRT_LOCAL_PROCESS_RANK=str(index), PJRT_LOCAL_PROCESS_COUNT=str(count))
-    function(index, *arguments)
+    with ThreadPoolExecutor(1) as pool:  # torch_xla never calls it in the main thread
+        pool.submit(function, index, *arguments).result()
 
 
 def main(count, how, *words):

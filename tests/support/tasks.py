@@ -35,6 +35,17 @@ class LanguageModel(TextTask):
         return {"perplexity": perplexity(loss)}
 
 
+class TokenizingLate(LanguageModel):
+    """It uses the tokenizer's threads before the loader forks, and again in the worker."""
+
+    def cache_key(self):
+        return str(self.tokenizer(["sun"] * 8))
+
+    def collate(self, examples, length):
+        self.tokenizer(["sun"] * 8)
+        return super().collate(examples, length)
+
+
 class Classifier(TextTask):
     layouts = [(text_column(*TEXT_NAMES), Column("text_pair", flag="text_pair_column", optional=True), LABEL)]
     auto_class, metrics, report_kind = "AutoModelForSequenceClassification", ("accuracy", "f1"), "classes"

@@ -1,16 +1,19 @@
 """Several jobs in one XLA launch, since each launch costs its imports:  xla_jobs.py JOBS.json"""
 
 import json
+import math
 import sys
 from pathlib import Path
 
 from accelerate import Accelerator
+from torch_xla import backends
 from torch_xla.debug import metrics
 
 from evenstep import eval as evaluating
 from evenstep import train
 from evenstep.config import Config
 from evenstep.distributed.launching import Launch
+from evenstep.storage import digest
 from tests.support.gathers import assert_gathers
 
 
@@ -18,13 +21,28 @@ def compiles():
     return (metrics.metric_data("CompileTime") or [0])[0]
 
 
+def watched(plain, name):
+    """In the job that is called nan, replica 1 has a NaN loss in step 2, and each prints its last weights."""
+    before = compiles()
+
+    def step(model, optimizer, scheduler, share, done, accelerator, backend):
+        spoils = (name, done, accelerator.process_index) == ("nan", 1, 1)
+        with model.register_forward_hook(lambda _, __, loss: {"": loss[""] * math.nan} if spoils else None):
+            values = plain(model, optimizer, scheduler, share, done, accelerator, backend)
+        if name == "nan" and share.global_batch.is_last:
+            print(f"weights {digest([weight.detach().cpu().numpy() for weight in model.parameters()])}")
+        return values | {"compiles": compiles() - before}
+
+    return step
+
+
 def main():
     plain = train.train_step
     for name, script, *flags in json.loads(Path(sys.argv[1]).read_text()):
-        before = compiles()
-        train.train_step = lambda *args, before=before: plain(*args) | {"compiles": compiles() - before}
+        before, train.train_step = compiles(), watched(plain, name)
         {"train": train, "eval": evaluating}[script].main(flags)
         print(f"{name} took {compiles() - before} compiles", flush=True)
+        print(f"{name} multiplied at the {backends.get_mat_mul_precision()} precision", flush=True)
     with Launch(Config()) as launch:
         accelerator = launch.backend_for(Accelerator()).accelerator
         assert accelerator.device.type == "xla"

@@ -84,7 +84,13 @@ def test_200_steps_of_uneven_text_take_few_compiles_and_checkpoints_move_both_wa
     ]
     moving += ["--save_steps", 2]
     assert train(tmp_path / "moving", *moving, hooks=[faults.signal_in_step(2)]).status == 143
-    runs = on_xla(tmp_path, {"long": ["train", *long, "--logging_steps", 1], "moving": ["train", *moving]})
+    large = [*tiny.job("language-model"), "--batch_size", 400, "--max_steps", 1, "--train_data"]
+    large.append(write_rows(tmp_path / "large.jsonl", [{"text": "sun rain " * 25}] * 400))
+    jobs = {"long": [*long, "--logging_steps", 1], "moving": moving, "large": large}
+    if "chat" in BUILT_IN:  # its frozen 16-bit matrices are decoded with on the host
+        jobs["lora"] = [*tiny.job("lora"), "--mixed_precision", "bf16", "--max_steps", 1]
+    runs = on_xla(tmp_path, {name: ["train", *flags] for name, flags in jobs.items()})
+    assert "of a fixed shape, 200 x 51" in runs["large"].output
 
     counts = [line["compiles"] for line in runs["long"].steps]
     assert len(counts) == 200 and counts[-1] <= 12 and counts[99] == counts[-1], counts
@@ -101,42 +107,44 @@ def test_200_steps_of_uneven_text_take_few_compiles_and_checkpoints_move_both_wa
 
 
 @pytest.mark.parametrize("replicas", [2, 4])
-def test_replicas_match_one_cpu_process(tiny, tmp_path, replicas):
+def test_replicas_match_one_cpu_process_and_bf16_keeps_counts_and_weights_in_float32(
+    tiny, tmp_path, replicas
+):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"text": "sun rain hill road boat tree bird"}] * 143)
+    counted = [*tiny.job("language-model"), *EXACT, "--train_data", rows, "--eval_data", rows]
+    counted += ["--batch_size", 143, "--max_steps", 1]
     jobs = {
         name: [*tiny.job(name, held=11), *SHORT] for name in ("language-model", "seq2seq")[: 4 // replicas]
     }
-    runs = on_xla(tmp_path, {name: ["train", *flags] for name, flags in jobs.items()}, replicas)
+    # Two ways to ask for bf16: our flag, and the launcher's, which by itself would make every tensor bf16.
+    bf16 = ["--mixed_precision", "bf16"]
+    own, launch = (bf16, []) if replicas == 2 else ([], bf16)
+    listed = {name: ["train", *flags, "--mixed_precision", "no"] for name, flags in jobs.items()}
+    runs = on_xla(tmp_path, {"bf16": ["train", *counted, *own]} | listed, replicas, launch)
+
     for name, flags in jobs.items():
         assert_same_run(runs[name], train(tmp_path / f"cpu-{name}", *flags).ok())
         assert [line["index"] for line in runs[name].predictions] == list(range(11))
-
-
-@pytest.mark.parametrize("replicas", [2, 4])
-def test_bf16_keeps_counts_and_weights_in_float32(tiny, tmp_path, replicas):
-    rows = write_rows(tmp_path / "rows.jsonl", [{"text": "sun rain hill road boat tree bird"}] * 143)
-    flags = [
-        *tiny.job("language-model"),
-        *EXACT,
-        "--train_data",
-        rows,
-        "--eval_data",
-        rows,
-        "--batch_size",
-        143,
-        "--max_steps",
-        1,
-    ]
-    # Two ways to ask: our flag, and the launcher's, which by itself would make every tensor bf16.
-    own, launch = (
-        (["--mixed_precision", "bf16"], []) if replicas == 2 else ([], ["--mixed_precision", "bf16"])
-    )
-    run = on_xla(tmp_path, {"bf16": ["train", *flags, *own]}, replicas, launch)["bf16"]
-    full = train(tmp_path / "cpu", *flags).ok()
+    run, full = runs["bf16"], train(tmp_path / "cpu", *counted).ok()
     assert run.steps[0]["targets"] == run.metrics["targets"] == 1001
     assert run.steps[0]["loss"] == pytest.approx(full.steps[0]["loss"], rel=0.02)
     assert run.steps[0]["loss"] != pytest.approx(full.steps[0]["loss"], rel=1e-6)
     assert any((weight != weight.bfloat16()).any() for weight in run.weights.values())
     assert {weight.dtype for weight in run.weights.values()} == {torch.float32}
+    assert "bf16 multiplied at the default" in run.output and "model multiplied at the highest" in run.output
+
+
+def test_two_replicas_stay_equal_after_a_skipped_step(tiny, tmp_path):
+    flags = [*tiny.job("language-model"), *SHORT]
+    run = on_xla(tmp_path, {"nan": ["train", *flags]}, replicas=2)["nan"]
+    first, second = re.findall(r"weights ([0-9a-f]{32})", run.output)
+    assert first == second and [line.get("skipped") for line in run.steps] == [None, True, None, None]
+    assert_same_run(run, train(tmp_path / "cpu", *flags, hooks=[faults.nan_in_steps({2})]).ok())
+
+
+def test_a_process_with_several_devices_is_refused():
+    run = shell(sys.executable, "train.py", env=ON_XLA | {"CPU_NUM_DEVICES": "2"})
+    run.refused("2 XLA devices", "accelerate_configs/tpu.yaml")
 
 
 def test_notebook_launcher_on_its_tpu_branch(tiny, tmp_path):
