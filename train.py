@@ -35,7 +35,8 @@ from evenstep.distributed.backend import Backend
 from evenstep.distributed.gathering import gather_numbers
 from evenstep.distributed.launching import Launch
 from evenstep.distributed.pace import Pace
-from evenstep.distributed.process import catching_signals, clean_exit
+from evenstep.distributed.process import clean_exit
+from evenstep.distributed.signals import catching_signals
 from evenstep.errors import UserError
 from evenstep.module import all_reduce_gradients, build_module, remember_buffers, train_mode
 from evenstep.reporting.overview import show_start

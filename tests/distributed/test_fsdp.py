@@ -1,5 +1,7 @@
 """Accelerate's FSDP2 path, on gloo."""
 
+import re
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -113,3 +115,10 @@ def test_bf16_computes_what_it_does_under_ddp(tiny, tmp_path, name):
     sharded = train(tmp_path / "fsdp", *flags, processes=2, hooks=[FSDP])
     assert_same_run(sharded, train(tmp_path / "ddp", *flags, processes=2).ok())
     assert "FSDP2, bf16" in sharded.output and all(line["grad_norm"] > 0 for line in sharded.steps)
+
+
+def test_the_saved_model_is_gathered_one_weight_at_a_time(tiny, tmp_path):
+    hooks = [FSDP, faults.print_gathered_weights()]
+    run = train(tmp_path, *tiny.job("language-model"), "--max_steps", 1, processes=2, hooks=hooks).ok()
+    counts = re.findall(r"holding (\d+) gathered", run.output)
+    assert len(counts) >= 2 * len(run.weights) and max(map(int, counts)) == 1

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from functools import partial
 
 import psutil
 import pytest
@@ -127,9 +128,11 @@ def test_importing_evenstep_touches_no_device():
     assert shell(sys.executable, "-c", code).ok().output.split() == ["True", "False"]
 
 
-@pytest.mark.parametrize("variable", ["SLURM_NTASKS", "PMI_SIZE"])
-def test_copies_that_srun_or_mpirun_started_are_refused(flags, tmp_path, variable):
-    train(tmp_path, *flags, env={variable: 2}).refused(variable, "accelerate launch")
+@pytest.mark.parametrize(
+    "env", [{"SLURM_NTASKS": 2}, {"SLURM_NTASKS": 2, "MASTER_ADDR": "127.0.0.1"}, {"PMI_SIZE": 2}]
+)
+def test_copies_that_srun_or_mpirun_started_are_refused(flags, tmp_path, env):
+    train(tmp_path, *flags, env=env).refused(next(iter(env)), "accelerate launch")
 
 
 def test_a_batch_script_that_reserved_several_tasks_may_run_one(flags, alone, tmp_path):
@@ -152,3 +155,18 @@ def print_tf32_of_two_jobs():
 
 def test_tf32_is_used_only_when_asked_for_also_in_convolutions():
     assert Group(print_tf32_of_two_jobs).wait().ok().output.split() == ["True", "True", "False", "False"]
+
+
+def print_threads_beside_a_gpu():
+    del os.environ["OMP_NUM_THREADS"]
+    with Launch(Config()) as launch:
+        print(launch.backend_for(Accelerator()).accelerator.device.type, torch.get_num_threads())
+
+
+def test_the_process_of_a_gpu_gets_its_share_of_the_cores_to_build_and_probe_with():
+    hooks = [
+        faults.on_pretend_device(),
+        faults.replace("evenstep.distributed.launching.usable_cores", partial(int, 4)),
+    ]
+    run = Group(print_threads_beside_a_gpu, hooks=hooks, env={"LOCAL_WORLD_SIZE": 2}).wait().ok()
+    assert run.output.split() == ["pretend", "2"]

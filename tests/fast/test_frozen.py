@@ -57,6 +57,7 @@ def test_a_model_of_3b_weights_fits_16_gb(tiny, tmp_path):
         return by_weight, by_weight * weights + by_token * 512
 
     (by_weight, total), (in_float32, total_in_float32) = needed(), needed(IN_FLOAT32)
+    print(f"{total / 1e9:.1f} GB, against {total_in_float32 / 1e9:.1f} with float32 matrices")
     assert weights > 3.2e9 and by_weight < 2.3 and in_float32 > 5
     assert total < 0.9 * 16e9 < total_in_float32
 

@@ -9,6 +9,7 @@ import resource
 import signal
 import sys
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -318,3 +319,18 @@ def recording_trackers():
 
         tracking.LOGGER_TYPE_TO_CLASS[service] = Recording
         tracking._available_trackers.append(tracking.LoggerType(service))
+
+
+@hook
+def print_gathered_weights():
+    """How many weights that were gathered from their shards are still held, whenever one more is."""
+    from torch.distributed.tensor import DTensor
+
+    plain, held = DTensor.full_tensor, weakref.WeakValueDictionary()
+
+    def full_tensor(self):
+        print(f"holding {len(held)} gathered")
+        held[object()] = full = plain(self)
+        return full
+
+    DTensor.full_tensor = full_tensor

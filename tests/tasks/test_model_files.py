@@ -41,6 +41,7 @@ def test_a_run_keeps_to_its_commit_when_main_moves_on(tiny, tmp_path):
     flags = [*tiny.job("adapters"), *EXACT, "--model", "us/tiny", "--max_steps", 4, "--resume"]
     assert train(tmp_path / "run", *flags, hooks=[*hub.hooks, faults.signal_in_step(2)]).status == 143
     hub.point("main", NEW)
+    train(tmp_path / "run", *flags, "--revision", NEW, hooks=hub.hooks).refused("--revision was None")
 
     resumed, newer = (train(tmp_path / name, *flags, hooks=hub.hooks).ok() for name in ("run", "newer"))
     assert_identical_weights(train(tmp_path / "tagged", *flags, "--revision", "v1", hooks=hub.hooks), resumed)

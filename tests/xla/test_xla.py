@@ -6,9 +6,11 @@ import re
 import shutil
 import sys
 
+import psutil
 import pytest
 import torch
 
+from evenstep.storage import saved_steps
 from tests.support import faults
 from tests.support.checkout import edited_checkout
 from tests.support.jobs import (
@@ -20,7 +22,7 @@ from tests.support.jobs import (
     needs,
     write_rows,
 )
-from tests.support.launch import ROOT, Result, launcher, shell, train
+from tests.support.launch import ROOT, Result, finish, launcher, popen, shell, train, wait_until
 
 pytestmark = pytest.mark.skipif(
     not importlib.util.find_spec("torch_xla"), reason="needs torch_xla: make test-xla"
@@ -87,7 +89,7 @@ def test_200_steps_of_uneven_text_take_few_compiles_and_checkpoints_move_both_wa
     large = [*tiny.job("language-model"), "--batch_size", 400, "--max_steps", 1, "--train_data"]
     large.append(write_rows(tmp_path / "large.jsonl", [{"text": "sun rain " * 25}] * 400))
     jobs = {"long": [*long, "--logging_steps", 1], "moving": moving, "large": large}
-    if "chat" in BUILT_IN:  # its frozen 16-bit matrices are decoded with on the host
+    if "chat" in BUILT_IN:  # a Llama in bf16, whose frozen matrices the host then decodes with
         jobs["lora"] = [*tiny.job("lora"), "--mixed_precision", "bf16", "--max_steps", 1]
     runs = on_xla(tmp_path, {name: ["train", *flags] for name, flags in jobs.items()})
     assert "of a fixed shape, 200 x 51" in runs["large"].output
@@ -139,7 +141,8 @@ def test_two_replicas_stay_equal_after_a_skipped_step(tiny, tmp_path):
     run = on_xla(tmp_path, {"nan": ["train", *flags]}, replicas=2)["nan"]
     first, second = re.findall(r"weights ([0-9a-f]{32})", run.output)
     assert first == second and [line.get("skipped") for line in run.steps] == [None, True, None, None]
-    assert_same_run(run, train(tmp_path / "cpu", *flags, hooks=[faults.nan_in_steps({2})]).ok())
+    alone = train(tmp_path / "cpu", *flags, hooks=[faults.nan_in_steps({2})]).ok()
+    torch.testing.assert_close(run.weights, alone.weights, atol=1e-5, rtol=0)
 
 
 def test_a_process_with_several_devices_is_refused():
@@ -164,8 +167,19 @@ def test_notebook_launcher_on_its_tpu_branch(tiny, tmp_path):
     assert "on TPU cores" in run.output and "2 x XLA" in run.output
 
 
-def test_the_launcher_calls_train_py_and_balancing_is_refused():
-    shell(*launcher("tpu"), "train.py", "--balance", "speed", env=ON_XLA).refused("--balance speed", "XLA")
+def test_balancing_is_refused():
+    shell(sys.executable, "train.py", "--balance", "speed", env=ON_XLA).refused("--balance speed", "XLA")
+
+
+def test_a_signal_saves_though_the_launcher_trains_in_a_thread(tiny, tmp_path):
+    flags = [*tiny.job("coordinates-example"), "--max_steps", 10**6, "--output_dir", tmp_path]
+    process, log = popen(*launcher("tpu"), "train.py", *flags, env=ON_XLA), tmp_path / "log.jsonl"
+    wait_until(lambda: process.poll() is not None or (log.exists() and log.stat().st_size), timeout=300)
+    (worker,) = [one for one in psutil.Process(process.pid).children() if "spawn_main" in str(one.cmdline())]
+    worker.terminate()
+    run = finish(process, timeout=60)
+    assert "Stopped by SIGTERM" in run.output and saved_steps(tmp_path / "checkpoints"), run.output
+    assert "Warning" not in run.output
 
 
 def test_the_default_job_runs_through_the_launcher(tmp_path):

@@ -1,56 +1,26 @@
-"""From global batches to this process's micro-batches, prepared ahead in loader workers."""
+"""From global batches to this process's micro-batches, and to smaller ones when memory runs out."""
 
-import copy
 import logging
-import pickle
-import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import TypeVar
 
-import numpy as np
-import torch
-from accelerate import Accelerator
-from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset
+from torch import nn
 
+from evenstep.data.collating import Collator, MicroBatch, choose_workers, raise_if_error
 from evenstep.data.global_batches import GlobalBatch
 from evenstep.data.limits import make_planner
 from evenstep.data.splits import Split
 from evenstep.distributed.backend import Backend
 from evenstep.distributed.gathering import from_everyone
-from evenstep.distributed.process import local_processes, obey_only_parent
-from evenstep.errors import UserError, is_out_of_memory
-from evenstep.fast.host import usable_cores
+from evenstep.errors import is_out_of_memory
 from evenstep.planning import Cut
-from evenstep.tasks import task_class
-from evenstep.tasks.base import Data, Task
+from evenstep.tasks.base import Task
 
 Result = TypeVar("Result")
 logger = logging.getLogger(__name__)
-
-
-class MicroBatch(NamedTuple):
-    inputs: Any
-    """What the task's `collate` made."""
-
-    ids: list[int]
-    """Each member's place in the data, then -1 for each filler."""
-
-    members: list[int]
-    """Positions in the global batch."""
-
-    tokens: int
-    """Positions computed, padding included."""
-
-    syncs: bool = False
-    """Whether the processes reduce their gradients in its backward pass."""
-
-    @property
-    def is_real(self) -> Tensor:
-        return torch.tensor([float(number >= 0) for number in self.ids])
 
 
 class TooLarge(Exception):
@@ -92,47 +62,6 @@ class Share:
             raise TooLarge(micro) from None
 
 
-@dataclass
-class Collator(Dataset):
-    """Runs in a loader worker. It gets micro-batches whose `inputs` are still a list of examples."""
-
-    task: Task
-
-    def __reduce__(self) -> tuple:
-        """On macOS and Windows a worker starts afresh, and must import the task's file before the task."""
-        return unpickle_collator, (self.task.config.task, pickle.dumps(self.task))
-
-    def __getitem__(self, planned: list[MicroBatch]) -> list[MicroBatch] | UserError:
-        try:
-            return [self.collate(micro, *micro.inputs) for micro in planned]
-        except UserError as error:
-            return error  # raised in a worker, it would come back wrapped in a traceback
-
-    def collate(self, micro: MicroBatch, examples: list[tuple[Data, Any]], length: int | None) -> MicroBatch:
-        loaded = [self.task.load(data, key and np.random.default_rng(key)) for data, key in examples]
-        # Filler is a copy of a real example, so that a task never has to tell the difference.
-        inputs = self.task.collate(loaded + loaded[-1:] * (len(micro.ids) - len(loaded)), length)
-        return micro._replace(inputs=inputs, tokens=self.task.packed_size(inputs) or micro.tokens)
-
-
-def unpickle_collator(name: str, task: bytes) -> Collator:
-    task_class(name)
-    return Collator(pickle.loads(task))
-
-
-class ByValue:
-    """Leaves a worker as bytes, and arrives as its content.
-
-    torch would send each tensor through shared memory, and run out of that or of file descriptors.
-    """
-
-    def __init__(self, content: Any) -> None:
-        self.pickled = pickle.dumps(content)
-
-    def __reduce__(self) -> tuple:
-        return pickle.loads, (self.pickled,)
-
-
 class Loader:
     """It is not given to `accelerator.prepare`, which would shard it again and repeat rows."""
 
@@ -156,19 +85,8 @@ class Loader:
                 lengths = batch.examples.lengths.tolist()
                 yield self.fill(batch, self.planner.plan(lengths, self.accelerator.process_index, speeds))
 
-        loader = DataLoader(
-            self.collator,
-            sampler=plans(),
-            batch_size=None,
-            collate_fn=ByValue if self.workers else copy.copy,  # the default would turn arrays into tensors
-            num_workers=self.workers,
-            pin_memory=self.backend.pins_memory,
-            worker_init_fn=obey_only_parent,
-            multiprocessing_context="fork" if self.workers and sys.platform == "linux" else None,
-            generator=torch.Generator(),
-        )
-        for made in loader:
-            micro_batches, (batch, limit) = raise_if_error(made), waiting.popleft()
+        for micro_batches in self.collator.ahead(plans(), self.workers, self.backend.pins_memory):
+            batch, limit = waiting.popleft()
             if limit > self.planner.max_tokens:  # planned ahead, before memory ran out
                 micro_batches = self.cut_again(batch, micro_batches)
             share = Share(batch, self.with_syncs(micro_batches), self)
@@ -213,19 +131,3 @@ class Loader:
             tokens = cut.size * cut.length if cut.length else self.planner.tokens(lengths[chosen].tolist())
             planned.append(MicroBatch((examples, cut.length), ids, cut.members, tokens))
         return planned
-
-
-def choose_workers(task: Task, accelerator: Accelerator) -> int:
-    if task.config.dataloader_num_workers is not None:
-        return task.config.dataloader_num_workers
-    if sys.platform != "linux":  # elsewhere a worker starts afresh, and imports everything again
-        return 0
-    if accelerator.device.type == "cpu":  # the cores are busy, so only decoding is worth a worker
-        return int(type(task).load is not Task.load)
-    return max(0, min(4, usable_cores() // local_processes(accelerator.num_processes) - 1))
-
-
-def raise_if_error(made: list[MicroBatch] | UserError) -> list[MicroBatch]:
-    if isinstance(made, UserError):
-        raise made
-    return made

@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+import warnings
 from datetime import timedelta
 from typing import Self
 
@@ -26,6 +27,7 @@ UNSUPPORTED = {
     "ACCELERATE_USE_PARALLELISM_CONFIG": "Tensor and context parallelism",
     "ACCELERATE_USE_SAGEMAKER": "SageMaker's distributed library",
 }
+MPI_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")  # Accelerate reads these
 
 
 class Launch:
@@ -46,8 +48,10 @@ class Launch:
         divide_cores()
         if self.on_cpu:
             keep_freed_memory()
-        torch.set_float32_matmul_precision("high" if self.config.tf32 else "highest")
-        torch.backends.cudnn.allow_tf32 = self.config.tf32  # convolutions have it on by default
+        with warnings.catch_warnings(action="ignore"):  # torch 2.9 asks for settings that 2.8 lacks
+            torch.backends.cudnn.allow_tf32 = self.config.tf32  # convolutions have it on by default
+            if self.config.tf32:
+                torch.set_float32_matmul_precision("high")
         return self
 
     def __exit__(self, error: type | None, *_: object) -> None:
@@ -59,6 +63,8 @@ class Launch:
         finally:
             AcceleratorState._reset_state(reset_partial_state=True)
             GradientState._reset_state()
+            if self.config.tf32:
+                torch.set_float32_matmul_precision("highest")
 
     def backend_for(self, accelerator: Accelerator) -> Backend:
         self.accelerator, config = accelerator, self.config
@@ -111,16 +117,16 @@ def divide_cores() -> None:
 
 def refuse_separate_copies() -> None:
     """srun and mpirun start processes, but don't tell them where to meet."""
-    is_batch_script = os.environ.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in os.environ
-    if "WORLD_SIZE" in os.environ or "MASTER_ADDR" in os.environ or is_batch_script:
-        return
-    for variable in ("SLURM_NTASKS", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE"):
-        if (count := int(os.environ.get(variable, 1))) > 1:
-            raise UserError(
-                f"{variable} says that {count} processes were started, and each would train its own copy. "
-                "Start one accelerate launch on each machine, as slurm/train.sbatch does. If this process "
-                f"is meant to run alone, set {variable}=1."
-            )
+    env = os.environ
+    several = [name for name in (*MPI_SIZES, "SLURM_NTASKS") if int(env.get(name, 1)) > 1]
+    will_join = "WORLD_SIZE" in env or ("MASTER_ADDR" in env and set(several) & set(MPI_SIZES))
+    is_batch_script = env.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in env
+    if several and not will_join and not is_batch_script:
+        raise UserError(
+            f"{several[0]} says that {env[several[0]]} processes were started, and each would train its own "
+            "copy. Start one accelerate launch on each machine, as slurm/train.sbatch does. If this process "
+            f"is meant to run alone, set {several[0]}=1."
+        )
 
 
 def refuse_substitutes(accelerator: Accelerator) -> None:

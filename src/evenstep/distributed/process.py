@@ -1,8 +1,7 @@
-"""One process among several: its launcher, its signals and how it ends. Imports nothing heavy."""
+"""One process among several: its launcher, and how it ends. Imports nothing heavy."""
 
 import errno
 import io
-import logging
 import os
 import re
 import shlex
@@ -15,15 +14,13 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn, TextIO
 
 import psutil
 
+from evenstep.distributed.signals import STOP_SIGNALS
 from evenstep.errors import Stopped, UserError, is_out_of_memory, printable
-
-logger = logging.getLogger(__name__)
 
 # Set on import, because the libraries may read them only once. A user's own value is kept.
 # transformers would swap layers for kernels from the Hub, which fails on a TPU and on an offline GPU.
@@ -31,7 +28,6 @@ os.environ.setdefault("USE_HUB_KERNELS", "NO")
 # DDP's remark that find_unused_parameters found none comes from C++, which has no finer switch.
 os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
 
-STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 PATIENCE = 15  # seconds that other local ranks wait, so that local rank 0 reports a shared error once
 
 INTERRUPTED = "Interrupted. The last checkpoint, if there is one, stands."
@@ -115,49 +111,6 @@ def end_with_launcher() -> None:
 
     if was_launched():
         threading.Thread(target=watch, daemon=True).start()
-
-
-def obey_only_parent(worker: int) -> None:
-    """For a loader worker. Launchers signal every descendant, and a dead worker would fail the last save."""
-
-    def wait() -> None:
-        while signal.sigwaitinfo(STOP_SIGNALS).si_pid != os.getppid():
-            pass
-        os._exit(0)
-
-    if hasattr(signal, "sigwaitinfo"):
-        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        threading.Thread(target=wait, daemon=True).start()
-
-
-@dataclass
-class StopRequest:
-    signal: int = 0
-    when: float = 0.0
-
-
-@contextmanager
-def catching_signals() -> Iterator[StopRequest]:
-    """Only note a signal: the processes agree on it at the end of a step. A later Ctrl-C ends at once."""
-    request = StopRequest()
-
-    def note(number: int, frame: object) -> None:
-        if not request.signal:
-            request.signal, request.when = number, time.monotonic()
-        elif number == signal.SIGINT and time.monotonic() - request.when > 5:
-            raise KeyboardInterrupt
-
-    can_catch = threading.current_thread() is threading.main_thread()
-    if not can_catch:
-        logger.warning(
-            "Training runs in a thread, as under the TPU launcher, where Ctrl-C and SIGTERM can't save. "
-            "--save_minutes sets how much a stop can lose."
-        )
-    before = {number: signal.signal(number, note) for number in STOP_SIGNALS if can_catch}
-    yield request
-    # After an error they stay caught, or the launcher's SIGTERM could end the process that reports it.
-    for number, handler in before.items():
-        signal.signal(number, handler)
 
 
 @contextmanager

@@ -77,7 +77,7 @@ def plain_errors() -> Iterator[None]:
     """CheckpointException isn't an Exception, and wraps the error that a user needs to see."""
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message="torch.distributed is")
+            warnings.filterwarnings("ignore", message="torch.distributed is|TypedStorage is deprecated")
             yield
     except CheckpointException as wrapped:
         error, _ = next(iter(wrapped.failures.values()))

@@ -18,6 +18,17 @@ from evenstep.distributed.backend import USUAL_MEMORY, Backend, Rebuild, saved_b
 from evenstep.errors import UserError
 
 
+def attention_in_bf16(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """XLA's autocast has no rule for attention, which refuses a Llama's float32 keys beside bf16 values."""
+    with torch.autocast("xla", enabled=False):
+        rounded = (tensor.bfloat16() for tensor in (query, key, value))
+        return torch.ops.aten.scaled_dot_product_attention(*rounded, *args, **kwargs)
+
+
+AUTOCAST_RULES = torch.library.Library("aten", "IMPL")
+AUTOCAST_RULES.impl("scaled_dot_product_attention", attention_in_bf16, "AutocastXLA", allow_override=True)
+
+
 class Xla(Backend):
     name = "XLA"
     lockstep = True

@@ -35,7 +35,9 @@ def make_task(config: Config) -> "Task":
     if config.resume and storage.saved_steps(folder / "checkpoints"):
         # Not fitted again: training a tokenizer, for one, need not give the same result twice.
         summary = storage.read_if_there(folder / "run.json")
-        task.state, task.model_commit = summary.get("state", {}), summary.get("model_commit")
+        task.state = summary.get("state", {})
+        if storage.read_run_config(folder).get("model") == config.model:  # another is refused later
+            task.model_commit = summary.get("model_commit")
     if config.lora and not getattr(task, "lora_task_type", None):
         raise UserError(f"--lora is for the built-in text tasks, not for {config.task}: leave it out.")
     for owner in BUILT_IN_TASKS if config.task in BUILT_IN_TASKS else ():

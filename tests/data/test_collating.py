@@ -2,7 +2,7 @@
 
 import pickle
 
-from evenstep.data.micro_batches import Collator
+from evenstep.data.collating import Collator
 from evenstep.flags import read_config
 from evenstep.tasks import make_task
 from tests.support import faults

@@ -1,0 +1,113 @@
+"""From planned micro-batches to tensors, ahead of the loop where there are cores for loader workers."""
+
+import copy
+import pickle
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from evenstep.distributed.process import local_processes
+from evenstep.distributed.signals import obey_only_parent
+from evenstep.errors import UserError
+from evenstep.fast.host import usable_cores
+from evenstep.tasks import task_class
+from evenstep.tasks.base import Data, Task
+
+
+class MicroBatch(NamedTuple):
+    inputs: Any
+    """What the task's `collate` made."""
+
+    ids: list[int]
+    """Each member's place in the data, then -1 for each filler."""
+
+    members: list[int]
+    """Positions in the global batch."""
+
+    tokens: int
+    """Positions computed, padding included."""
+
+    syncs: bool = False
+    """Whether the processes reduce their gradients in its backward pass."""
+
+    @property
+    def is_real(self) -> Tensor:
+        return torch.tensor([float(number >= 0) for number in self.ids])
+
+
+@dataclass
+class Collator(Dataset):
+    """Runs in a loader worker. It gets micro-batches whose `inputs` are still a list of examples."""
+
+    task: Task
+
+    def ahead(self, plans: Iterable[list[MicroBatch]], workers: int, pin: bool) -> Iterator[list[MicroBatch]]:
+        loader = DataLoader(
+            self,
+            sampler=plans,
+            batch_size=None,
+            collate_fn=ByValue if workers else copy.copy,  # the default would turn arrays into tensors
+            num_workers=workers,
+            pin_memory=pin,
+            worker_init_fn=obey_only_parent,
+            multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
+            generator=torch.Generator(),
+        )
+        return map(raise_if_error, loader)
+
+    def __reduce__(self) -> tuple:
+        """On macOS and Windows a worker starts afresh, and must import the task's file before the task."""
+        return unpickle_collator, (self.task.config.task, pickle.dumps(self.task))
+
+    def __getitem__(self, planned: list[MicroBatch]) -> list[MicroBatch] | UserError:
+        try:
+            return [self.collate(micro, *micro.inputs) for micro in planned]
+        except UserError as error:
+            return error  # raised in a worker, it would come back wrapped in a traceback
+
+    def collate(self, micro: MicroBatch, examples: list[tuple[Data, Any]], length: int | None) -> MicroBatch:
+        loaded = [self.task.load(data, key and np.random.default_rng(key)) for data, key in examples]
+        # Filler is a copy of a real example, so that a task never has to tell the difference.
+        inputs = self.task.collate(loaded + loaded[-1:] * (len(micro.ids) - len(loaded)), length)
+        return micro._replace(inputs=inputs, tokens=self.task.packed_size(inputs) or micro.tokens)
+
+
+def unpickle_collator(name: str, task: bytes) -> Collator:
+    task_class(name)
+    return Collator(pickle.loads(task))
+
+
+class ByValue:
+    """Leaves a worker as bytes, and arrives as its content.
+
+    torch would send each tensor through shared memory, and run out of that or of file descriptors.
+    """
+
+    def __init__(self, content: Any) -> None:
+        self.pickled = pickle.dumps(content)
+
+    def __reduce__(self) -> tuple:
+        return pickle.loads, (self.pickled,)
+
+
+def choose_workers(task: Task, accelerator: Accelerator) -> int:
+    if task.config.dataloader_num_workers is not None:
+        return task.config.dataloader_num_workers
+    if sys.platform != "linux":  # elsewhere a worker starts afresh, and imports everything again
+        return 0
+    if accelerator.device.type == "cpu":  # the cores are busy, so only decoding is worth a worker
+        return int(type(task).load is not Task.load)
+    return max(0, min(4, usable_cores() // local_processes(accelerator.num_processes) - 1))
+
+
+def raise_if_error(made: list[MicroBatch] | UserError) -> list[MicroBatch]:
+    if isinstance(made, UserError):
+        raise made
+    return made

@@ -1,0 +1,77 @@
+"""Ctrl-C, SIGTERM and SIGUSR1, which ask a run to save and stop."""
+
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+logger = logging.getLogger(__name__)
+
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+
+listeners: list[Callable[[int, object], None]] = []
+"""The running loop's handler, for `relay`. Only the main thread can install one."""
+
+
+def obey_only_parent(worker: int) -> None:
+    """For a loader worker. Launchers signal every descendant, and a dead worker would fail the last save."""
+
+    def wait() -> None:
+        while signal.sigwaitinfo(STOP_SIGNALS).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    if hasattr(signal, "sigwaitinfo"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        threading.Thread(target=wait, daemon=True).start()
+
+
+@dataclass
+class StopRequest:
+    signal: int = 0
+    when: float = 0.0
+
+
+@contextmanager
+def catching_signals() -> Iterator[StopRequest]:
+    """Only note a signal: the processes agree on it at the end of a step. A later Ctrl-C ends at once."""
+    request = StopRequest()
+
+    def note(number: int, frame: object) -> None:
+        if not request.signal:
+            request.signal, request.when = number, time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - request.when > 5:
+            raise KeyboardInterrupt
+
+    if not in_main_thread() and signal.getsignal(signal.SIGTERM) is not relay:
+        logger.warning("In this thread, Ctrl-C and SIGTERM can't save. --save_minutes limits what they lose.")
+    before = {number: signal.signal(number, note) for number in STOP_SIGNALS if in_main_thread()}
+    listeners.append(note)
+    yield request
+    # After an error they stay caught, or the launcher's SIGTERM could end the process that reports it.
+    listeners.remove(note)
+    for number, handler in before.items():
+        signal.signal(number, handler)
+
+
+def relay(number: int, frame: object) -> None:
+    try:
+        listeners[-1](number, frame)
+    except (IndexError, KeyboardInterrupt):  # no loop is running, or it is not to be waited for
+        os._exit(128 + number)
+
+
+def in_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+# The TPU launcher's processes import train.py in their main thread, and then call `main` in another.
+if multiprocessing.parent_process() and "torch_xla._internal.pjrt" in sys.modules and in_main_thread():
+    for stop in STOP_SIGNALS:
+        signal.signal(stop, relay)
