@@ -16,8 +16,9 @@ install: .venv/installed
 train: install  # make train ARGS="--config recipes/chat.yaml"
 	$(BIN)/accelerate launch train.py $(ARGS)
 
+# In the order of their names, or the files with a few long tests would come last, on one core.
 test: install
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-answers: install
 	$(BIN)/pytest -m answers tests/test_answers.py $(ARGS)
