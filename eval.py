@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from evenstep.config import Config
 from evenstep.data.global_batches import batches_by_length
+from evenstep.data.limits import virtual_devices
 from evenstep.data.micro_batches import Loader, Share
 from evenstep.data.splits import Split, load_eval_split
 from evenstep.distributed.backend import Backend
@@ -54,7 +55,7 @@ def evaluate_and_save(config: Config, accelerator: Accelerator, backend: Backend
     on_main(accelerator, lambda: refuse_if_taken(config.output_dir, "Choose another --output_dir."))
     task = make_task(config)
     split = load_eval_split(task, accelerator)
-    module = build_module(task, backend)
+    module = build_module(task, backend, None, split)
     backend.prepare_to_evaluate(module)  # accelerator.prepare, without DDP
     show_start(task, backend, None, split, None)
     folder = on_main(accelerator, lambda: make_folder(config.output_dir, "eval"))
@@ -68,7 +69,9 @@ def evaluate_and_save(config: Config, accelerator: Accelerator, backend: Backend
 def evaluate(module: TaskModule, split: Split, accelerator: Accelerator, backend: Backend) -> Evaluation:
     """All processes get the metrics. Only the main one gets the predictions."""
     task, evaluation = module.task, Evaluation(split)
-    batches = batches_by_length(split.examples, EXAMPLES_PER_GATHER * accelerator.num_processes)
+    in_groups = virtual_devices(task, training=False)  # as in training, for a loss that couples examples
+    size = task.config.batch_size if in_groups else EXAMPLES_PER_GATHER * accelerator.num_processes
+    batches = batches_by_length(split.examples, size)
     with (
         # The module itself, not DDP's wrapper. On a TPU, a task that generates gets a copy on the host.
         backend.evaluating(module, module.rebuild, task.generates) as model,

@@ -1,8 +1,9 @@
 """Train a model:  accelerate launch train.py [--config recipes/X.yaml] [flags]
 
 A step's loss is the sum of its examples' losses, divided by the number of targets (labels, or tokens to
-predict) in the global batch. Every process knows that number. So, dropout and BatchNorm aside, the gradient
-is the same however the batch is split into the processes' shares, and those into micro-batches.
+predict) in the global batch. Every process knows that number. So the gradient is the same however the
+batch is cut into the processes' shares, and those into micro-batches. Only dropout, BatchNorm and a loss
+that couples examples depend on the cut, and --virtual_devices fixes it.
 
 The model and its loss are in the task's file. docs/editing.md has common edits.
 """
@@ -38,7 +39,8 @@ from evenstep.distributed.pace import Pace
 from evenstep.distributed.process import clean_exit
 from evenstep.distributed.signals import catching_signals
 from evenstep.errors import UserError
-from evenstep.module import all_reduce_gradients, build_module, remember_buffers, train_mode
+from evenstep.layers import remember_buffers, train_mode
+from evenstep.module import all_reduce_gradients, build_module
 from evenstep.reporting.overview import show_start
 from evenstep.reporting.terminal import Bar, show_messages
 from evenstep.run_folder.run import RunFolder, refuse_to_overwrite
@@ -98,7 +100,7 @@ def train(config: Config, accelerator: Accelerator, backend: Backend) -> None:
     total_steps = train_split.total_steps(config)
 
     # `module` is the task's model and loss together. `model` is the same, wrapped for DDP or FSDP.
-    module = build_module(task, backend)
+    module = build_module(task, backend, train_split, eval_split)
     optimizer = make_optimizer(module.model, config, backend.fuses_optimizer)
     scheduler = make_scheduler(optimizer, config, total_steps)
     model, optimizer, scheduler = accelerator.prepare(module, optimizer, scheduler)
@@ -115,7 +117,7 @@ def train(config: Config, accelerator: Accelerator, backend: Backend) -> None:
         if run.was_finished:
             return
         progress = run.resume()
-        show_start(task, backend, train_split, eval_split, loader.planner)
+        show_start(task, backend, train_split, eval_split, loader)
         batches = train_split.batches(config, progress.step, progress.position)
 
         with (
@@ -186,6 +188,8 @@ def train_step(
 
     # If memory runs out, the share is split into smaller micro-batches and run again.
     losses = share.fit_in_memory(lambda: accumulate(model, share, step, accelerator, backend), undo=discard)
+    if config.virtual_devices:
+        backend.broadcast_buffers(model)  # group 0 ran last on the main process, so these are its statistics
     seed_from(config.seed, step)  # from here on all processes draw the same random numbers
 
     # For the log. A loss is 0-d and gather joins along the first axis, so give it one.
@@ -211,11 +215,15 @@ def accumulate(
     model: nn.Module, share: Share, step: int, accelerator: Accelerator, backend: Backend
 ) -> dict[str, Tensor]:
     """Gradient accumulation over this process's micro-batches. Returns its part of each named loss."""
-    seed_from(backend.config.seed, step, accelerator.process_index)  # each process has its own dropout masks
+    config, restore_buffers = backend.config, remember_buffers(model)
+    seed_from(config.seed, step, accelerator.process_index)  # each process has its own dropout masks
     # The all-reduce averages over the processes, so multiply by their number to get the sum.
     scale = accelerator.num_processes / share.global_batch.target_count
     totals: dict[str, Tensor] = {}
     for micro in share.micro_batches:
+        if config.virtual_devices:  # each group starts as if it had a device to itself
+            seed_from(config.seed, step, micro.group)
+            restore_buffers()
         # DDP can all-reduce during the last backward pass. FSDP does in each, to keep the gradients sharded.
         with nullcontext() if micro.syncs else accelerator.no_sync(model), share.catching_oom(micro):
             with backend.autocast():

@@ -24,21 +24,22 @@ from evenstep.data.micro_batches import Loader
 from evenstep.data.splits import load_splits
 from evenstep.distributed.backend import Backend
 from evenstep.distributed.launching import Launch
+from evenstep.fast.probing import Unfit
 from evenstep.module import build_module
 from evenstep.tasks import make_task
 from train import make_optimizer, make_scheduler, train_step
 
 
-def nothing(*args: Any, **kwargs: Any) -> None:
-    return None
+def unfit(*args: Any, **kwargs: Any) -> None:
+    raise Unfit("it is switched off")
 
 
 # The fast path, a workload, and the name and value that switch it off.
 TRIALS: list[tuple[str, str, str, Any]] = [
-    ("Packing", "sst2", "tasks.shared.text.probe_packing", nothing),
-    ("First tokens only", "sst2", "tasks.text_classification.probe_first_token", nothing),
+    ("Packing", "sst2", "tasks.shared.text.probe_packing", unfit),
+    ("First tokens only", "sst2", "tasks.text_classification.probe_first_token", unfit),
     ("Attention by example", "wikitext", "fast.packing.LONG_ENOUGH_TO_SPLIT", math.inf),
-    ("The chunked LM head", "wikitext", "tasks.shared.next_token.head_is_plain", nothing),
+    ("The chunked LM head", "wikitext", "tasks.shared.next_token.probe_head", unfit),
     ("Blocks of the vocabulary", "wikitext-eval", "fast.lm_head.LOGITS_IN_A_BLOCK", math.inf),
 ]
 
@@ -46,7 +47,7 @@ TRIALS: list[tuple[str, str, str, Any]] = [
 def step_seconds(config: Config, backend: Backend, role: str) -> Iterator[float]:
     task, accelerator = make_task(config), backend.accelerator
     split, _ = load_splits(task, accelerator)
-    module = build_module(task, backend)
+    module = build_module(task, backend, split, None)
     model, optimizer = accelerator.prepare(module, make_optimizer(module, config, fused=True))
     scheduler = make_scheduler(optimizer, config, config.max_steps)
     loader = Loader(task, module, split, backend, training=role == "train")

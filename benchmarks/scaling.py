@@ -1,4 +1,4 @@
-"""Several processes: 1 against 2, one of two at half speed, and the planner's own time.
+"""Several processes: 1 against 2, virtual devices, one of two at half speed, and the planner's own time.
 
 python -m benchmarks.scaling --data sst2/train_6920.tsv [--model NAME] [--repeats 3]
 """
@@ -55,9 +55,12 @@ def main(data: Path, model: str, repeats: int) -> None:
     flags = ["--model", model, "--train_data", data.absolute(), "--eval_share", 0, "--batch_size", 64]
     flags += ["--max_steps", STEPS, "--logging_steps", 1]
     slow = [halve_second_process]
-    layouts = {
+    layouts: dict[str, tuple[int, list, list]] = {
         "1 process": (1, [], []),
+        "1 process, `--virtual_devices 2`": (1, [], ["--virtual_devices", 2]),
+        "1 process, `--virtual_devices 8`": (1, [], ["--virtual_devices", 8]),
         "2 processes": (2, [], []),
+        "2 processes, `--virtual_devices 8`": (2, [], ["--virtual_devices", 8]),
         "2 processes, one at half speed": (2, slow, []),
         "the same with `--balance speed`": (2, slow, ["--balance", "speed"]),
     }

@@ -24,11 +24,14 @@ LAYERS = [
     {"check"},
     {"run_folder"},
     {"reporting"},
-    {"data", "module", "flags"},
+    {"module"},
+    {"dependence"},
+    {"data", "flags"},
     {"tasks"},
     {"readers"},
     {"distributed", "metrics", "storage"},
     {"planning", "fast", "config", "errors", "samples"},
+    {"layers"},
 ]
 
 
@@ -103,7 +106,9 @@ def test_nothing_imports_a_built_in_task():
 def test_the_loops_branch_on_no_task_and_no_backend(script):
     branches = (node for node in ast.walk(TREES[script]) if isinstance(node, ast.If | ast.IfExp | ast.While))
     conditions = "\n".join(ast.unparse(node.test) for node in branches)
-    assert not re.search(r"backend|task|distributed_type|device|xla|fsdp|cuda", conditions, re.IGNORECASE)
+    assert not re.search(
+        r"backend|task|distributed_type|(?<!virtual_)device|xla|fsdp|cuda", conditions, re.IGNORECASE
+    )
 
 
 def test_the_loops_show_accelerates_calls():

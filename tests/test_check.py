@@ -32,6 +32,7 @@ def planted(tmp_path, name):
         ("DividedByBatch", ["divided by the batch size"]),
         ("NoMask", ["mask is missing"]),
         ("Unused", ["spare.weight", "DDP"]),
+        ("FastButWrong", ["fast paths", "--fast_paths false"]),
         ("Wrapped", ["nn.DataParallel", "plain model"]),
     ],
 )
@@ -50,6 +51,7 @@ def test_a_limit_is_only_a_warning(tmp_path, name, words):
 @pytest.mark.parametrize("name", ["Sound", "MovedByHand", "MadeOnTheInputsDevice", *JOBS])
 def test_no_false_alarm(tiny, tmp_path, name):
     output = (check(tmp_path, *tiny.job(name)) if name in JOBS else planted(tmp_path, name)).ok().output
+    assert name != "causal-lm" or "compared with the plain one: packing, the chunked head." in output
     assert "No fault found" in output and "Not checked: devices, in code" in output
     assert all("shared by train and eval" in line for line in output.splitlines() if "Warning" in line), (
         output

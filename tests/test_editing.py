@@ -119,7 +119,7 @@ def test_label_smoothing(tiny, tmp_path):
     project = Project(tmp_path, tiny.job("causal-lm"), "Label smoothing")
     run = project.train("whole")
     assert_matches_plain_loop(run, tiny, "causal-lm", sgd, smoothed)
-    assert "no chunked head" in run.output and "packed" in run.output
+    assert "not the chunked head" in run.output and "packed" in run.output
     project.assert_two_processes_match(run)
     assert evaluate(tmp_path / "plain", "--model", run.folder).ok().metrics == pytest.approx(run.metrics)
 

@@ -9,8 +9,10 @@ import torch
 
 from evenstep.data.splits import load_splits
 from evenstep.flags import read_config
-from evenstep.module import build_on_cpu, train_mode
+from evenstep.layers import train_mode
+from evenstep.module import build_on_cpu
 from evenstep.tasks import make_task
+from tests.support import faults
 from tests.support.jobs import EXACT, assert_same_predictions, assert_same_run
 from tests.support.launch import evaluate, train
 
@@ -64,3 +66,13 @@ def test_any_layout_gives_the_same_run(job, alone, tmp_path, processes, cut):
 def test_eval_needs_only_the_run_folder_from_any_directory(job, alone, tmp_path):
     flags = ["--model", alone.folder, "--max_micro_batch_size", 1, "--fast_paths", "false"]
     assert_same_predictions(evaluate(tmp_path, *flags, cwd=tmp_path).ok(), alone)
+
+
+def test_with_virtual_devices_and_dropout_a_run_moves_from_2_processes_to_3_5_and_1(job, tmp_path):
+    """Each count takes a full batch and, with the tiny jobs, a last one of fewer examples than groups."""
+    flags = [*job, *EXACT, "--dropout", 0.2, "--virtual_devices", 4, "--batch_size", 9, "--max_steps", 7]
+    for step, processes in ((2, 2), (4, 3), (6, 5)):
+        hooks = [faults.signal_in_step(step)]
+        stopped = train(tmp_path / "moved", *flags, "--resume", processes=processes, hooks=hooks)
+        assert stopped.status == 143, stopped.output
+    assert_same_run(train(tmp_path / "moved", "--resume"), train(tmp_path / "whole", *flags).ok())

@@ -1,6 +1,7 @@
 import itertools
 import math
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -48,6 +49,26 @@ def test_every_example_is_used_once_within_the_limits(seed):
             for plan in plans:
                 tokens = [planner.tokens([lengths[member] for member in cut.members]) for cut in plan]
                 assert tokens[-1] == min(tokens)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_virtual_groups_are_the_same_on_any_number_of_processes_and_kinds_stay_apart(seed):
+    rng = random.Random(seed)
+    for _ in range(100):
+        lengths, planner, _ = random_case(rng)
+        planner.virtual_devices = devices = rng.choice([None, 1, 4, 9])
+        kinds = None if planner.shapes or rng.random() < 0.5 else [length % 3 for length in lengths]
+        plans = [planner.plan(lengths, process, kinds=kinds) for process in range(planner.processes)]
+        groups = sorted(cut.members for plan in plans for cut in plan if cut.members)
+        assert sorted(sum(groups, [])) == list(range(len(lengths))) and all(plans)
+        assert not planner.lockstep or len({len(plan) for plan in plans}) == 1
+        assert not kinds or all(len({kinds[member] for member in group}) == 1 for group in groups)
+        if devices:
+            assert groups == sorted(
+                cut.members for cut in replace(planner, processes=1).plan(lengths, 0, None, kinds)
+            )
+            assert kinds or groups == [list(range(len(lengths)))[n::devices] for n in range(len(groups))]
+            assert plans[0][-1].members[0] == 0
 
 
 def cost(planner, lengths, groups):

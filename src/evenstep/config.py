@@ -155,6 +155,14 @@ class OptimizingFlags:
     dropout: float | None = option(
         None, "Set every dropout rate. Unset: the model's own.", least=0, below=1, affects="training"
     )
+    virtual_devices: int | None = option(
+        None,
+        "Always cut a step into this many groups, so that dropout and BatchNorm don't depend on the devices.",
+        least=1,
+        affects="training",
+        in_eval=True,
+        gives_way=True,
+    )
     lora: bool = option(False, "Train low-rank adapters instead of all weights.", affects="training")
     lora_r: int = option(8, "The adapters' rank.", least=1, affects="training")
     lora_alpha: int = option(16, "The adapters' scale is lora_alpha / lora_r.", least=1, affects="training")

@@ -142,6 +142,8 @@ def settled(script: Script, config: Config) -> Config:
         raise UserError("A stream has no known length: give whole --num_train_epochs, or --max_steps.")
     if config.eval_targets and not config.eval_data:
         raise UserError("--eval_targets needs --eval_data, the file with the matching inputs.")
+    if config.virtual_devices and script == "train":
+        refuse_other_cuts(config, config.virtual_devices)
     if config.num_train_epochs is None:
         config.num_train_epochs = 1.0 if config.streaming else 3.0
     # Absolute, so that the run folder works from any directory.
@@ -153,6 +155,18 @@ def settled(script: Script, config: Config) -> Config:
     file, colon, name = config.task.rpartition(":")
     config.task = absolute(file) + colon + name if colon else config.task
     return config
+
+
+def refuse_other_cuts(config: Config, groups: int) -> None:
+    size, most = math.ceil(config.batch_size / groups), config.max_micro_batch_size
+    if most and most < size:
+        raise UserError(
+            f"--virtual_devices {groups} makes micro-batches of {size} examples, but --max_micro_batch_size "
+            f"is {most}. Leave that out, or start a run with --virtual_devices "
+            f"{math.ceil(config.batch_size / most)}."
+        )
+    if config.balance == "speed":
+        raise UserError("--virtual_devices fixes the cut, which --balance speed would change. Leave one out.")
 
 
 def schedule_settings(config: Config, steps: int | None) -> tuple[str, int]:

@@ -3,23 +3,23 @@
 train.py's `model(inputs, size)` is `TaskModule.forward`, which calls the task's `forward` and `loss`.
 """
 
-import re
-from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.parallel import DistributedDataParallel
 
+from evenstep.data.splits import Split
+from evenstep.dependence import find_dependence
 from evenstep.distributed.backend import Backend
 from evenstep.distributed.gathering import from_everyone
 from evenstep.distributed.process import is_on
 from evenstep.errors import UserError
 from evenstep.fast.frozen import computing_in_float32
+from evenstep.layers import batch_norms, normalize_any_batch, set_dropout
 from evenstep.storage import model_source
 from evenstep.tasks.base import Batch, Conditions, Task
 
@@ -38,13 +38,19 @@ class TaskModule(nn.Module):
             return 0 * min((w for w in self.parameters() if w.grad is not None), key=Tensor.numel).sum()
         if not predict:
             return self.losses(batch, size)
-        output = self.task.forward(self.model, batch)
+        output, losses = self.run(batch, size)
         predictions = self.task.predict(self.model, output, batch)
         refuse_other_shape(predictions, size, "predict")
-        return named(self.task.loss(output, batch), size), predictions.detach()
+        return losses, predictions.detach()
 
     def losses(self, batch: Batch, size: int) -> Losses:
-        return named(self.task.loss(self.task.forward(self.model, batch), batch), size)
+        return self.run(batch, size)[1]
+
+    def run(self, batch: Batch, size: int) -> tuple[Any, Losses]:
+        aux_loss = self.task.model_aux_loss  # such as a router's
+        with aux_loss(self.model, batch) if aux_loss else nullcontext({}) as added_by_model:
+            output = self.task.forward(self.model, batch)
+        return output, named(self.task.loss(output, batch), size) | added_by_model
 
     def rebuild(self) -> "TaskModule":
         return build_on_cpu(self.task)
@@ -73,21 +79,28 @@ def refuse_other_shape(value: Any, size: int, method: str) -> None:
         )
 
 
-def build_module(task: Task, backend: Backend) -> TaskModule:
+def build_module(task: Task, backend: Backend, train: Split | None, held_out: Split | None) -> TaskModule:
     """With the fast paths that suit it, and ready for an optimizer and for `accelerator.prepare`."""
     task.frozen_type = backend.frozen_type
     config, module, accelerator = task.config, build_on_cpu(task), backend.accelerator
     if config.fast_paths and not (backend.fixed_shapes or config.torch_compile):
         recomputes = config.gradient_checkpointing or is_on("FSDP_ACTIVATION_CHECKPOINTING")
-        with computing_in_float32(module):
-            task.speed_up(module.eval().model, Conditions(accelerator.device.type == "cpu", recomputes))
-    task.packs = all(from_everyone(accelerator, task.packs))  # all processes must plan alike
+        add_fast_paths(module, Conditions(accelerator.device.type == "cpu", recomputes))
+    if not (backend.sharded or backend.fixed_shapes):  # else the model may not fit, or each shape compiles
+        module.to(accelerator.device)
+    found = find_dependence(module, train, held_out), task.packs, task.fast_paths
+    task.dependence, task.packs, task.fast_paths = from_everyone(accelerator, found)[0]  # all must plan alike
     if config.gradient_checkpointing:
         backend.recompute_activations(module)
     if config.torch_compile:
         module.losses = torch.compile(module.losses, dynamic=False)  # type: ignore[method-assign]
     backend.place(module)
     return module
+
+
+def add_fast_paths(module: TaskModule, conditions: Conditions) -> None:
+    with computing_in_float32(module):
+        module.task.speed_up(module.eval().model, conditions)
 
 
 def build_on_cpu(task: Task) -> TaskModule:
@@ -100,51 +113,10 @@ def build_on_cpu(task: Task) -> TaskModule:
                 f"The model is already wrapped in nn.{type(part).__name__}, which returns a loss for each "
                 "GPU and fights with the launcher's processes. Return the plain model from `build_model`."
             )
-        if isinstance(part, _BatchNorm):
-            part.forward = partial(normalize_any_batch, part, part.forward)  # type: ignore[method-assign]
+    for norm in batch_norms(model):
+        norm.forward = partial(normalize_any_batch, norm, norm.forward)  # type: ignore[method-assign]
     if task.config.model:
         task.restore(model, Path(model_source(task.config.model)))
     if task.config.dropout is not None:
         set_dropout(model, task.config.dropout)
     return TaskModule(task, model)
-
-
-def set_dropout(model: nn.Module, rate: float) -> None:
-    """Attention often keeps its rate as a plain number, on the module or on its config."""
-    for part in model.modules():
-        if isinstance(part, _DropoutNd):
-            part.p = rate
-        for owner in (part, getattr(part, "config", None)):
-            for name, value in list(getattr(owner, "__dict__", {}).items()):
-                drops_layers = rate == 0 and re.search(r"layerdrop|drop_prob|drop_path", name)
-                if type(value) in (int, float) and (re.search(r"dropout|pdrop", name) or drops_layers):
-                    setattr(owner, name, rate)
-
-
-def normalize_any_batch(norm: _BatchNorm, plain: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
-    """One row with a 1x1 feature map has no statistics, and would crash. It gets the running ones."""
-    if not norm.training or values.numel() > values.shape[1]:
-        return plain(values)
-    # Copies, since the next micro-batch updates the statistics in place.
-    mean, variance = (None if x is None else x.clone() for x in (norm.running_mean, norm.running_var))
-    return nn.functional.batch_norm(values, mean, variance, norm.weight, norm.bias, eps=norm.eps)
-
-
-def train_mode(module: nn.Module) -> None:
-    """As `module.train()`, except that BatchNorm with frozen weights keeps its statistics frozen too."""
-    module.train()
-    for part in module.modules():
-        if isinstance(part, _BatchNorm) and part.affine and not part.weight.requires_grad:
-            part.eval()
-
-
-def remember_buffers(module: nn.Module) -> Callable[[], None]:
-    """Returns a function that restores BatchNorm's statistics, for a step that is retried or skipped."""
-    norms = [part for part in module.modules() if isinstance(part, _BatchNorm)]
-    kept = [(buffer, buffer.clone()) for norm in norms for buffer in norm.buffers()]
-
-    def restore() -> None:
-        for buffer, value in kept:
-            buffer.copy_(value)
-
-    return restore

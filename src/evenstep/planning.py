@@ -8,11 +8,14 @@ tokens and are constants, not timings, so that a run repeats bit for bit.
 import heapq
 import math
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 MOST_BOUNDARIES = 96  # places tried for a cut; the search is quadratic in them
+
+Kinds = Sequence[Hashable] | None
+"""If given, only examples of one kind share a micro-batch."""
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class Cut:
     """One micro-batch of the plan."""
 
     members: list[int]
-    """Positions in the global batch, longest first. Empty for a process with nothing to do."""
+    """Positions in the global batch. Empty for a process with nothing to do."""
 
     size: int
     """Examples to run: the members, then filler."""
@@ -48,6 +51,16 @@ class Shapes:
         short = max(range(8, longest, 8), key=saving, default=longest)
         return Shapes(size, (short, longest) if saving(short) > 0.1 * longest else (longest,))
 
+    def length_for(self, longest: int) -> int:
+        return next((allowed for allowed in self.lengths if allowed >= longest), longest)
+
+
+def by_kind(members: Sequence[int], kinds: Kinds) -> list[list[int]]:
+    parts: dict[Hashable, list[int]] = {}
+    for member in members:
+        parts.setdefault(kinds[member] if kinds else None, []).append(member)
+    return list(parts.values())
+
 
 def micro_batch_overhead(device: str, all_weights: int, multiplied_weights: int) -> float:
     """What one more micro-batch costs, in tokens.
@@ -74,20 +87,25 @@ class Planner:
     """Whether all processes must run the same number of micro-batches."""
 
     shapes: Shapes | None = None
+    virtual_devices: int | None = None
 
-    def plan(self, lengths: Sequence[int], process: int, speeds: Sequence[float] | None = None) -> list[Cut]:
-        """This process's micro-batches: at least one, and the smallest last."""
+    def plan(
+        self, lengths: Sequence[int], process: int, speeds: Sequence[float] | None = None, kinds: Kinds = None
+    ) -> list[Cut]:
+        """This process's micro-batches: at least one and, where there is a choice, the smallest last."""
+        if self.virtual_devices:
+            return self._plan_virtually(self.virtual_devices, lengths, process, kinds)
         order = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
         if self.shapes or self.lockstep:
-            return self._plan_in_lockstep(order, lengths, process)
+            return self._plan_in_lockstep(order, lengths, process, kinds)
         split = self._split_greedily if self.packed else self._split_by_length
         shares = split([lengths[i] for i in order], speeds or [1.0] * self.processes)
-        return self.cut([order[i] for i in shares[process]], lengths)
+        return self.cut([order[i] for i in shares[process]], lengths, kinds)
 
-    def cut(self, share: Sequence[int], lengths: Sequence[int]) -> list[Cut]:
+    def cut(self, share: Sequence[int], lengths: Sequence[int], kinds: Kinds = None) -> list[Cut]:
         """Cut one process's share. Its limits may differ from those of the other processes."""
         share = sorted(share, key=lengths.__getitem__, reverse=True)
-        groups = self._group(share, lengths, processes=1)
+        groups = [group for part in by_kind(share, kinds) for group in self._group(part, lengths, 1)]
         groups.sort(key=lambda group: self.tokens([lengths[i] for i in group]), reverse=True)
         return [Cut(group, len(group)) for group in groups] or [Cut([], 1)]
 
@@ -95,17 +113,30 @@ class Planner:
         """The positions computed for one micro-batch, padding included."""
         return sum(lengths) if self.packed else len(lengths) * max(lengths, default=0)
 
-    def _plan_in_lockstep(self, order: list[int], lengths: Sequence[int], process: int) -> list[Cut]:
+    def _plan_virtually(self, devices: int, lengths: Sequence[int], process: int, kinds: Kinds) -> list[Cut]:
+        """Example i is in group i mod `devices`. Nothing about a group depends on the real processes."""
+        whole = [range(first, len(lengths), devices) for first in range(min(devices, len(lengths)))]
+        groups = [part for group in whole for part in by_kind(group, kinds)]
+        own = groups[process :: self.processes]
+        passes = math.ceil(len(groups) / self.processes) if self.lockstep else max(len(own), 1)
+        own += [[]] * (passes - len(own))
+        own.reverse()  # so that group 0, whose BatchNorm statistics are kept, is the main process's last
+        if self.shapes:
+            return [Cut(members, self.shapes.size, self.shapes.length_for(max(lengths))) for members in own]
+        return [Cut(members, max(len(members), 1)) for members in own]
+
+    def _plan_in_lockstep(
+        self, order: list[int], lengths: Sequence[int], process: int, kinds: Kinds
+    ) -> list[Cut]:
         """Group the whole batch, and split each group among the processes, so that all run as many passes."""
         if self.shapes is None:
-            own = [group[process :: self.processes] for group in self._group(order, lengths, self.processes)]
+            groups = [g for part in by_kind(order, kinds) for g in self._group(part, lengths, self.processes)]
+            own = [group[process :: self.processes] for group in groups]
             return [Cut(members, max(len(members), 1)) for members in own]
         cuts, per_pass = [], self.shapes.size * self.processes
         for start in range(0, len(order), per_pass):
-            longest = lengths[order[start]]
-            length = next((allowed for allowed in self.shapes.lengths if allowed >= longest), longest)
             members = order[start + process : start + per_pass : self.processes]
-            cuts.append(Cut(members, self.shapes.size, length))
+            cuts.append(Cut(members, self.shapes.size, self.shapes.length_for(lengths[order[start]])))
         return cuts
 
     def _split_greedily(self, lengths: list[int], speeds: Sequence[float]) -> list[Sequence[int]]:
@@ -153,8 +184,6 @@ class Planner:
 
     def _group(self, order: list[int], lengths: Sequence[int], processes: int) -> list[list[int]]:
         """Group examples, sorted longest first, at the least cost. `processes` will share each group."""
-        if not order:
-            return []
         sizes = [lengths[i] for i in order]
         if self.packed and processes == 1:
             return self._group_packed(order, sizes)

@@ -2,6 +2,8 @@
 
 import copy
 import random
+import re
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from evenstep.fast import lm_head
 from evenstep.fast.first_token import only_at, probe_first_token
 from evenstep.fast.gelu import AnyShapeGELU, use_any_shape_gelu
 from evenstep.fast.packing import Packing, probe_packing
+from evenstep.fast.probing import Unfit, left_as_found, trying
 from tests.support import faults
 from tests.support.jobs import EXACT, SHAPE, assert_same_run, write_rows
 from tests.support.launch import train
@@ -67,7 +70,8 @@ def test_packed_rows_give_the_same_outputs_and_gradients(monkeypatch, kind, auto
     ids=["a sliding window", "a head that reads the token ids", "no position ids"],
 )
 def test_a_model_that_packing_would_change_is_not_packed(kind, auto, settings):
-    assert probe_packing(build(kind, auto, **settings), 64, causal=auto == "CausalLM", on_cpu=True) is None
+    with pytest.raises(Unfit):
+        probe_packing(build(kind, auto, **settings), 64, causal=auto == "CausalLM", on_cpu=True)
 
 
 def test_long_examples_attend_one_by_one_also_with_checkpointing_and_shards(tiny, tmp_path):
@@ -163,7 +167,8 @@ def test_the_chunked_head_refuses_unequal_weights():
 )
 def test_a_head_that_scales_or_caps_its_logits_is_not_chunked(kind, settings, plain):
     model = build(kind, "CausalLM", **settings)
-    assert lm_head.head_is_plain(model, lambda inputs: model(**inputs).logits) == plain
+    with nullcontext() if plain else pytest.raises(Unfit, match="caps"):
+        lm_head.probe_head(model, lambda inputs: model(**inputs).logits)
 
 
 def test_the_gelu_for_any_shape_is_the_same_function():
@@ -190,14 +195,32 @@ def test_a_model_that_needs_its_other_tokens_is_spared_nothing(kind):
     model = build(kind.split()[0], "SequenceClassification")
     if "mean" in kind:
         model.bert.pooler.register_forward_pre_hook(lambda module, args: args[0].mean(dim=1, keepdim=True))
-    assert probe_first_token(model) == []
+    with pytest.raises(Unfit, match="other tokens"):
+        probe_first_token(model)
 
 
-def test_the_probes_leave_sparse_attention_as_it_is():
+def test_a_probe_leaves_the_model_as_it_was_and_keeps_the_reason_why_it_failed():
     model = build("big_bird", "SequenceClassification", bos_token_id=2, eos_token_id=3, sep_token_id=4)
-    probe_packing(model, 64, causal=False, on_cpu=True)
-    probe_first_token(model)
-    assert model.bert.attention_type == "block_sparse"
+    model.norm, outcomes = torch.nn.BatchNorm1d(1), {}
+    parts, random_state = list(model.modules()), torch.get_rng_state()
+    with trying("a trial", outcomes, model):
+        model(torch.full((1, 5), 9))
+        model.norm(torch.rand(2, 1))
+        assert model.bert.attention_type == "original_full"
+        model(torch.full((1, 5), 999))
+    assert re.fullmatch(
+        r"the probe raised IndexError at modeling_big_bird.py, line \d+: index .*", *outcomes.values()
+    )
+    assert model.bert.attention_type == "block_sparse" and list(model.modules()) == parts
+    assert model.norm.num_batches_tracked == 0 and torch.equal(torch.get_rng_state(), random_state)
+
+
+def test_a_model_that_rewrites_its_weights_to_evaluate_is_the_same_after_a_probe():
+    model, ids = build("rwkv", "CausalLM", rescale_every=1).train(), torch.arange(2, 20)[None]
+    expected = model(ids).logits
+    with left_as_found(model):
+        model.eval()(ids)
+    torch.testing.assert_close(model.train()(ids).logits, expected)
 
 
 def test_an_adapter_on_the_values_is_not_spared_while_it_is_still_zero():

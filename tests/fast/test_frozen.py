@@ -6,6 +6,7 @@ import transformers
 from accelerate import Accelerator
 
 from evenstep.data.limits import state_bytes
+from evenstep.data.splits import load_splits
 from evenstep.distributed.launching import Launch
 from evenstep.flags import read_config
 from evenstep.module import build_module
@@ -29,9 +30,8 @@ def print_bytes(flags):
     """Held for the weights and the optimizer; then the peak beside them, in a pass over 2 and 130 tokens."""
     config = read_config("train", map(str, flags))
     with Launch(config) as launch:
-        module = build_module(
-            make_task(config), launch.backend_for(Accelerator(True, mixed_precision="bf16"))
-        )
+        task, backend = make_task(config), launch.backend_for(Accelerator(True, mixed_precision="bf16"))
+        module = build_module(task, backend, *load_splits(task))
         print(state_bytes(module, training=True))
         for length in (2, 130):
             batch = module.task.collate([{"input_ids": [5] * length}], None)
@@ -52,7 +52,7 @@ def test_a_model_of_3b_weights_fits_16_gb(tiny, tmp_path):
     flags = [*tiny.job("adapters"), "--model", tmp_path, "--lora_r", 1]
 
     def needed(*hooks):
-        held, short, long = map(int, Group(print_bytes, flags, hooks=hooks).wait().ok().output.split())
+        held, short, long = map(int, Group(print_bytes, flags, hooks=hooks).wait().ok().output.split()[-3:])
         by_weight, by_token = (held + short) / small.num_parameters(), (long - short) / 128 * 16 * 4
         return by_weight, by_weight * weights + by_token * 512
 

@@ -73,6 +73,8 @@ MadeOnCuda = with_model(lambda self, h: h + torch.ones(8, device="cuda:0"))
 MovedToCuda = with_model(lambda self, h: h + torch.ones(8).cuda())
 Unused = with_model(lambda self, h: h, spare=lambda: nn.Linear(8, 8))
 Normed = with_model(lambda self, h: self.norm(h.mT).mT, norm=lambda: nn.BatchNorm1d(8))
+Noisy = with_model(lambda self, h: h + torch.randn_like(h) * self.training)
+CoupledInTraining = with_model(lambda self, h: h - h[:, :1].mean(0) * self.training)
 BatchMean = with_loss(lambda self, out, batch: self.errors(out, batch).mean())
 TokenMean = with_loss(lambda self, out, batch: self.errors(out, batch).sum(1) / (batch["inputs"] != 0).sum(1))
 DividedByBatch = with_loss(lambda self, out, batch: self.errors(out, batch).sum(1) / len(out))
@@ -92,6 +94,11 @@ class NoMask(Sound):
             return hidden.mean(1)
 
 
+class NoMaskAndNormed(NoMask):
+    class model(NoMask.model, Normed.model):
+        pass
+
+
 class WrongView(Sound):
     def forward(self, model, batch):
         return model.embedding(batch["inputs"][:, :1]).view(-1, 4)
@@ -100,3 +107,19 @@ class WrongView(Sound):
 class Wrapped(Sound):
     def build_model(self):
         return nn.DataParallel(Model())
+
+
+class Pairs(Sound):
+    """It works as long as no micro-batch has a single row."""
+
+    def forward(self, model, batch):
+        if len(batch["inputs"]) == 1:
+            raise ValueError("one row")
+        return model(batch["inputs"])
+
+
+class FastButWrong(Sound):
+    """Only on the longest row, and only in the gradient."""
+
+    def speed_up(self, model, conditions):
+        model.change = lambda hidden: hidden if hidden.shape[1] < 20 else 2 * hidden - hidden.detach()

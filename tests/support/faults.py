@@ -334,3 +334,18 @@ def print_gathered_weights():
         return full
 
     DTensor.full_tensor = full_tensor
+
+
+@hook
+def nudge_a_weight(step, by, process=1):
+    def action(now, model):
+        if now == step and rank() == process:
+            next(model.parameters()).data[3, 0] += by
+
+    before_step(action)
+
+
+@hook
+def unlike_devices():
+    """Each process says that it has another kind."""
+    train_py().Backend.describe = lambda self: f"kind {rank()}"

@@ -176,11 +176,11 @@ def popen(*command, env=None, cwd=ROOT):
 def finish(process, folder=None, timeout=400):
     try:
         output, _ = process.communicate(timeout=timeout)
-    except subprocess.TimeoutExpired:
+    except subprocess.TimeoutExpired as expired:
         for started in (*psutil.Process(process.pid).children(recursive=True), process):
             with suppress(psutil.Error):
                 started.kill()
-        raise TimeoutError(process.communicate()[0]) from None
+        raise TimeoutError(expired.output) from None  # not read to its end, which an orphan could hold open
     return Result(process.returncode, output, folder)
 
 

@@ -1,5 +1,7 @@
 """The tasks of the core tests, so that deleting a built-in task breaks none of them."""
 
+import random
+import sys
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,6 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 from evenstep import Column, Example, Task, option
+from evenstep.storage import digest
 from evenstep.tasks.shared.classifying import LABEL, Classes, fit_classes
 from evenstep.tasks.shared.next_token import Unedited, next_token_labels, perplexity, use_chunked_head
 from evenstep.tasks.shared.text import TEXT_NAMES, TextTask, text_column
@@ -113,3 +116,48 @@ class Pictures(Task):
 
     def loss(self, output, batch):
         return functional.cross_entropy(output, batch["label"], reduction="none")
+
+
+class Vectors(Task):
+    """Rows of noise for the two tasks below."""
+
+    sample = "noise"
+
+    def read(self, source):
+        return [{"seed": seed, "label": 0} for seed in range(90)]
+
+    def encode(self, row):
+        return Example({"inputs": np.random.RandomState(row["seed"]).randn(2, 8).astype(np.float32)})
+
+
+class Masks(Vectors):
+    """Prints what dropout does to each micro-batch of the loop, and what `collate` drew for it."""
+
+    def collate(self, examples, length):
+        return super().collate(examples, length) | {
+            "drawn": (random.random(), np.random.rand(), torch.rand(()))
+        }
+
+    def build_model(self):
+        return nn.ModuleList([nn.Linear(8, 1), nn.Dropout(0.9)])
+
+    def forward(self, model, batch):
+        if torch.is_grad_enabled():
+            mask = model[1](torch.ones(len(batch["inputs"]), 10_000)) == 0
+            facts = f"mask {digest(mask.numpy())} drops {mask.float().mean()}, collate drew {batch['drawn']}"
+            sys.stdout.write(f"{facts}\n")  # in one piece, since the processes share a file
+        return model[0](batch["inputs"])
+
+    def loss(self, output, batch):
+        return output.square().sum(dim=(1, 2))
+
+
+class InBatchNegatives(Vectors):
+    def build_model(self):
+        return nn.Linear(8, 4)
+
+    def loss(self, output, batch):
+        return -(output[:, 0] @ output[:, 1].T).log_softmax(dim=1).diagonal()
+
+    def predict(self, model, output, batch):
+        return output[:, 0, 0]

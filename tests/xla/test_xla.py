@@ -145,6 +145,21 @@ def test_two_replicas_stay_equal_after_a_skipped_step(tiny, tmp_path):
     torch.testing.assert_close(run.weights, alone.weights, atol=1e-5, rtol=0)
 
 
+def test_virtual_devices_give_the_same_run_on_one_replica_and_on_three(tiny, tmp_path):
+    flags = [*EXACT, "--dropout", 0.2, "--virtual_devices", 4, "--batch_size", 9, "--max_steps", 3]
+    jobs = {name: ["train", *tiny.job(name), *flags] for name in ("language-model", "pictures")}
+    jobs["pictures"] += ["--batch_size", 10, "--pictures", 26]
+    jobs["unpadded"] = ["train", "--task", f"{ROOT}/tests/support/broken.py:NoMask", *SHORT, "--max_steps", 1]
+    (tmp_path / "three").mkdir()
+    one, three = on_xla(tmp_path, jobs), on_xla(tmp_path / "three", jobs, replicas=3)
+    for name in jobs:
+        assert_same_run(three[name], one[name])
+    assert_same_run(one["unpadded"], train(tmp_path / "cpu", *jobs["unpadded"][1:]).ok())
+    assert "filler enters BatchNorm's statistics" in one["pictures"].output
+    plain = train(tmp_path / "plain", *jobs["language-model"][1:], "--dropout", 0).ok()
+    assert one["language-model"].steps[0]["loss"] != pytest.approx(plain.steps[0]["loss"], rel=1e-3)
+
+
 def test_a_process_with_several_devices_is_refused():
     run = shell(sys.executable, "train.py", env=ON_XLA | {"CPU_NUM_DEVICES": "2"})
     run.refused("2 XLA devices", "accelerate_configs/tpu.yaml")

@@ -11,6 +11,8 @@ from evenstep.config import Config
 from evenstep.data.splits import load_splits
 from evenstep.distributed.process import is_first
 from evenstep.errors import UserError
+from evenstep.reporting.overview import describe_fast_paths
+from evenstep.reporting.promise import describe_dependence
 from evenstep.reporting.terminal import show_messages
 from evenstep.tasks import make_task
 
@@ -25,8 +27,12 @@ def check_task(config: Config) -> None:
     train, held_out = load_splits(task)
     show_data(task, train, held_out)
 
-    findings = try_task(task, train.examples.with_targets())
+    findings = try_task(task, train, held_out)
     logger.info("")
+    if not any(isinstance(finding, Fault) for finding in findings):
+        if task.fast_paths:
+            logger.info(f"Fast paths, compared with the plain one: {describe_fast_paths(task.fast_paths)}.")
+        logger.info(f"Result: {describe_dependence(task, training=True)}.")
     for finding in findings:
         if isinstance(finding, Limit):
             logger.warning(finding)

@@ -1,21 +1,22 @@
 """Tries a task on a few examples, for the mistakes that show only on a GPU or on several."""
 
-import traceback
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from evenstep.check.watching import TORCH, DeviceWatch, LossWatch, WrongDevice, tensors_in
-from evenstep.data.examples import Examples
+from evenstep.check.watching import DeviceWatch, LossWatch, WrongDevice, tensors_in
+from evenstep.data.splits import Split
+from evenstep.dependence import find_dependence, uneven_examples
 from evenstep.errors import UserError, listing
-from evenstep.module import TaskModule, build_on_cpu, train_mode
-from evenstep.tasks.base import Batch, Data, Task
+from evenstep.fast.probing import locate_error
+from evenstep.layers import batch_norms, train_mode
+from evenstep.module import TaskModule, add_fast_paths, build_on_cpu
+from evenstep.tasks.base import MODEL_AUX, Batch, Conditions, Data, Task
+from evenstep.tasks.shared.pretrained import Pretrained
 
 
 class Fault(str):
@@ -44,7 +45,8 @@ class Trial:
         return self.task.collate([self.examples[index] for index in indices], length)
 
     def losses(self, indices: list[int], length: int | None = None) -> Tensor:
-        return torch.stack([*self.module(self.batch(indices, length), len(indices)).values()]).sum(dim=0)
+        losses = self.module(self.batch(indices, length), len(indices))
+        return torch.stack([loss for name, loss in losses.items() if name != MODEL_AUX]).sum(dim=0)
 
     def run(self, groups: list[list[int]], length: int | None = None) -> tuple[Tensor, list[Tensor]]:
         """The examples' losses and the gradient of their sum, computed group by group."""
@@ -56,7 +58,7 @@ class Trial:
         return torch.cat(losses).detach(), [w.grad for w in self.module.parameters() if w.grad is not None]
 
 
-def try_task(task: Task, examples: Examples) -> list[str]:
+def try_task(task: Task, train: Split, held_out: Split | None) -> list[str]:
     try:
         module = build_on_cpu(task)
     except UserError as error:
@@ -68,6 +70,7 @@ def try_task(task: Task, examples: Examples) -> list[str]:
         return [Fault(f"{where} builds on a fixed device. Build on the CPU: the loop moves the model.")]
     task.config.max_new_tokens = min(task.config.max_new_tokens, 4)
     # Five of uneven length, and short ones, to be quick.
+    examples = train.examples.with_targets()
     by_length = np.argsort(examples.lengths, kind="stable")
     chosen = by_length[np.linspace(0, (len(by_length) - 1) * 0.6, 5).round().astype(int)].tolist()
     loaded = [task.load(examples.data[index], None) for index in chosen]
@@ -81,7 +84,9 @@ def try_task(task: Task, examples: Examples) -> list[str]:
         if not any("fixed device" in finding for finding in findings):
             findings += (broken := list(shapes(trial)))
             if not broken:
-                return [*findings, *means(trial), *gradients(trial), *cuts(trial)]
+                task.dependence = find_dependence(module, train, held_out)
+                findings += [*means(trial), *gradients(trial), *cuts(trial)]
+                return [*findings, *fast_against_plain(trial, train, held_out)]
     return [*findings, Unchecked("the loss's scale and the gradients, until these faults are mended.")]
 
 
@@ -188,15 +193,17 @@ def gradients(trial: Trial) -> Iterator[str]:
     if loss.requires_grad:
         loss.backward()
     unused = [name for name, w in trial.module.model.named_parameters() if w.requires_grad and w.grad is None]
-    if unused:
+    if unused and loss.requires_grad and isinstance(trial.task, Pretrained):  # many have parts for other uses
+        yield Unchecked(f"{listing(unused, 4)}, which get no gradient from these examples.")
+    elif unused:
         yield Fault(
             f"No gradient reaches {listing(unused, 4)}. Such parameters never learn, and they "
             "stall plain DDP. Use them, remove them, or call requires_grad_(False)."
         )
-    if any(isinstance(part, _BatchNorm) and part.training for part in trial.module.modules()):
+    if any(norm.training for norm in batch_norms(trial.module)):
         yield Limit(
             "BatchNorm takes its statistics from each micro-batch, so the gradient changes with how the "
-            "batch is split. To avoid it, use GroupNorm or LayerNorm, or freeze BatchNorm's weights."
+            "batch is split. Fix the split with --virtual_devices, use GroupNorm, or freeze BatchNorm."
         )
     trial.module.eval()
 
@@ -205,6 +212,8 @@ def cuts(trial: Trial) -> Iterator[str]:
     """With dropout and BatchNorm at rest, an example's gradient must not depend on its company."""
     if not any(weight.grad is not None for weight in trial.module.parameters()):
         return
+    if trial.task.dependence.padding and isinstance(trial.task, Pretrained):
+        return  # that is the architecture, and no mask would mend it. The run won't pad.
     each = [[index] for index in range(5)]
     alone, together = trial.run(each), trial.run([[0, 1, 2, 3, 4]])
     room = min(trial.lengths[-1] + 8, trial.task.max_length or trial.lengths[-1] + 8)
@@ -230,7 +239,27 @@ def cuts(trial: Trial) -> Iterator[str]:
     else:
         yield Limit(
             "The gradient changes with how the batch is split: an example's loss depends on the others. If "
-            "that isn't meant, look for an operation over axis 0."
+            "that is meant, --virtual_devices fixes the split. If not, look for an operation over axis 0."
+        )
+
+
+def fast_against_plain(trial: Trial, train: Split, held_out: Split | None) -> Iterator[str]:
+    """Losses and gradients, on rows from the shortest to the longest. This leaves the fast paths on."""
+    task, found = trial.task, trial.task.dependence
+    if not task.config.fast_paths or type(task).speed_up is Task.speed_up:
+        return
+    examples, _ = uneven_examples(task, train, held_out)
+    trial, indices = replace(trial, examples=examples), list(range(len(examples)))
+    groups = [[index] for index in indices] if found.padding else [indices]
+    plain = trial.run(groups)
+    add_fast_paths(trial.module, Conditions(on_cpu=True))
+    task.dependence = find_dependence(trial.module, train, held_out)
+    if found.other:
+        yield Unchecked("the fast paths, since two runs of the plain one may differ.")
+    elif not same(trial.run(groups), plain):
+        yield Fault(
+            "The fast paths give other losses or gradients than the plain one, on the shortest and longest "
+            "rows. Use --fast_paths false."
         )
 
 
@@ -238,9 +267,3 @@ def same(first: tuple[Tensor, list[Tensor]], second: tuple[Tensor, list[Tensor]]
     difference = sum(float((a - b).square().sum()) for a, b in zip(first[1], second[1])) ** 0.5
     size = sum(float(a.square().sum()) for a in first[1]) ** 0.5
     return torch.allclose(first[0], second[0], rtol=1e-3, atol=1e-5) and difference <= 2e-3 * size + 1e-6
-
-
-def locate_error(error: BaseException) -> str:
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(TORCH + "/")]
-    frames = [f for f in frames if Path(f.filename).parent != Path(__file__).parent] or frames
-    return f"{Path(frames[-1].filename).name}, line {frames[-1].lineno}"

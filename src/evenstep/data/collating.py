@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import random
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -36,6 +37,11 @@ class MicroBatch(NamedTuple):
 
     syncs: bool = False
     """Whether the processes reduce their gradients in its backward pass."""
+
+    @property
+    def group(self) -> int:
+        """With --virtual_devices, its number. A group begins with the example at that position."""
+        return self.members[0] if self.members else 0
 
     @property
     def is_real(self) -> Tensor:
@@ -73,10 +79,24 @@ class Collator(Dataset):
             return error  # raised in a worker, it would come back wrapped in a traceback
 
     def collate(self, micro: MicroBatch, examples: list[tuple[Data, Any]], length: int | None) -> MicroBatch:
-        loaded = [self.task.load(data, key and np.random.default_rng(key)) for data, key in examples]
+        """In training, an example comes with the key of its random numbers: seed, epoch and id."""
+        if key := examples[0][1]:
+            seed_host(key)
+        augments = key and type(self.task).load is not Task.load
+        loaded = [
+            self.task.load(data, np.random.default_rng(k) if augments else None) for data, k in examples
+        ]
         # Filler is a copy of a real example, so that a task never has to tell the difference.
         inputs = self.task.collate(loaded + loaded[-1:] * (len(micro.ids) - len(loaded)), length)
         return micro._replace(inputs=inputs, tokens=self.task.packed_size(inputs) or micro.tokens)
+
+
+def seed_host(key: list[int]) -> None:
+    """For a task that draws from the global generators. `set_seed` would also touch the device."""
+    seed = int(np.random.SeedSequence(key).generate_state(1)[0])
+    np.random.seed(seed)
+    random.seed(seed)
+    torch.default_generator.manual_seed(seed)
 
 
 def unpickle_collator(name: str, task: bytes) -> Collator:

@@ -23,6 +23,10 @@ def encode_rows(rows: Iterable[Row], encode_many: Encoder) -> Iterator[Entry]:
         first += len(chunk)
 
 
+def is_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+
+
 @dataclass(frozen=True)
 class Examples:
     """Examples by column. Only `data` is large, and it may stay on disk."""
@@ -55,6 +59,13 @@ class Examples:
     @property
     def targets(self) -> np.ndarray:
         return self.numbers[:, 2]
+
+    def sizes(self) -> list[tuple[int, ...]]:
+        """Each example's length, and that of every sequence in it: a source and a target are padded apart."""
+        return [
+            (length, *(len(value) for value in data.values() if is_sequence(value)))
+            for length, data in zip(self.lengths.tolist(), self.data)
+        ]
 
     def with_targets(self) -> "Examples":
         return self.take(np.flatnonzero(self.targets))

@@ -20,6 +20,11 @@ def make_planner(task: Task, model: nn.Module, split: Split, backend: Backend, t
     device, most = next(model.parameters()).device.type, config.max_micro_batch_size or math.inf
     if not training:
         most = min(most, MAX_GENERATING_EXAMPLES if task.generates else MAX_EVAL_EXAMPLES)
+    # A model's own loss is one number for a micro-batch, so it is exact only for one example. And where
+    # shapes compile and padding is ruled out, one example at a time makes the fewest of them.
+    compiles = (backend.fixed_shapes and device != "cpu") or (config.torch_compile and training)
+    if task.model_aux_loss or (compiles and avoids_padding(task, training)):
+        most = 1
     longest = max(int(split.examples.lengths.max(initial=1)), (split.stream and task.max_length) or 1)
     if device == "cpu":
         max_tokens = tokens_on_a_cpu(longest, training, task.generates)
@@ -34,12 +39,25 @@ def make_planner(task: Task, model: nn.Module, split: Split, backend: Backend, t
         max_tokens=max_tokens,
         packed=task.packs and (training or not task.generates),
         lockstep=backend.lockstep,
+        virtual_devices=virtual_devices(task, training),
     )
-    if (backend.fixed_shapes and device != "cpu") or (config.torch_compile and training):
-        lengths, share = split.examples.lengths.tolist(), math.ceil(config.batch_size / processes)
-        passes = math.ceil(share / int(max(1, min(share, most, max_tokens / longest))))
-        planner.shapes = Shapes.choose(lengths, longest, math.ceil(share / passes), processes)
+    if compiles and not avoids_padding(task, training):
+        devices = planner.virtual_devices or processes
+        share = math.ceil(config.batch_size / devices)
+        fitting = share if planner.virtual_devices else int(max(1, min(share, most, max_tokens / longest)))
+        size = math.ceil(share / math.ceil(share / fitting))
+        planner.shapes = Shapes.choose(split.examples.lengths.tolist(), longest, size, devices)
     return planner
+
+
+def virtual_devices(task: Task, training: bool) -> int | None:
+    """Dropout and BatchNorm rest in evaluation. Only a loss that couples examples needs a fixed cut there."""
+    return task.config.virtual_devices if training or task.dependence.coupling else None
+
+
+def avoids_padding(task: Task, training: bool) -> bool:
+    """Micro-batches of one length have few rows, which would do BatchNorm more harm than padding does."""
+    return task.dependence.padding and not (training and task.dependence.batch_norm)
 
 
 def tokens_on_a_cpu(longest: int, training: bool, generates: bool) -> float:

@@ -11,16 +11,21 @@ from torch import nn
 
 from evenstep.data.collating import Collator, MicroBatch, choose_workers, raise_if_error
 from evenstep.data.global_batches import GlobalBatch
-from evenstep.data.limits import make_planner
+from evenstep.data.limits import avoids_padding, make_planner
 from evenstep.data.splits import Split
 from evenstep.distributed.backend import Backend
 from evenstep.distributed.gathering import from_everyone
-from evenstep.errors import is_out_of_memory
-from evenstep.planning import Cut
+from evenstep.errors import UserError, is_out_of_memory
+from evenstep.planning import Cut, Kinds
 from evenstep.tasks.base import Task
 
 Result = TypeVar("Result")
 logger = logging.getLogger(__name__)
+
+GROUP_TOO_LARGE = (
+    "Out of memory on a group of {} examples, which --virtual_devices doesn't allow to be split. Add "
+    "--gradient_checkpointing, or start a new run with more --virtual_devices, and so smaller groups."
+)
 
 
 class TooLarge(Exception):
@@ -55,6 +60,8 @@ class Share:
         try:
             yield
         except Exception as error:
+            if is_out_of_memory(error) and self.loader.planner.virtual_devices and len(micro.members) > 1:
+                raise UserError(GROUP_TOO_LARGE.format(len(micro.members))) from error
             # A process can't start over alone once it is in a collective. FSDP and XLA always are.
             in_collective = micro.syncs or self.loader.backend.lockstep
             if not is_out_of_memory(error) or in_collective or len(micro.members) <= 1:
@@ -70,6 +77,7 @@ class Loader:
     ) -> None:
         self.collator, self.backend, self.accelerator = Collator(task), backend, backend.accelerator
         self.planner = make_planner(task, model, split, backend, training)
+        self.avoids_padding = avoids_padding(task, training)
         # The same on all processes: it sets how far ahead they plan, and so with which measured speeds.
         self.workers = min(from_everyone(self.accelerator, choose_workers(task, self.accelerator)))
         self.most_tokens = 0  # of any micro-batch that has run
@@ -82,8 +90,7 @@ class Loader:
         def plans() -> Iterator[list[MicroBatch]]:
             for batch in batches:
                 waiting.append((batch, self.planner.max_tokens))
-                lengths = batch.examples.lengths.tolist()
-                yield self.fill(batch, self.planner.plan(lengths, self.accelerator.process_index, speeds))
+                yield self.fill(batch, self.plan(batch, self.accelerator.process_index, speeds))
 
         for micro_batches in self.collator.ahead(plans(), self.workers, self.backend.pins_memory):
             batch, limit = waiting.popleft()
@@ -92,6 +99,13 @@ class Loader:
             share = Share(batch, self.with_syncs(micro_batches), self)
             yield share
             self.most_tokens = max(self.most_tokens, *share.tokens)
+
+    def plan(self, batch: GlobalBatch, process: int, speeds: Sequence[float] | None = None) -> list[Cut]:
+        return self.planner.plan(batch.examples.lengths.tolist(), process, speeds, self.kinds(batch))
+
+    def kinds(self, batch: GlobalBatch) -> Kinds:
+        """Where padding would change a result, only examples that need none may share a micro-batch."""
+        return batch.examples.sizes() if self.avoids_padding else None
 
     def with_syncs(self, micro_batches: list[MicroBatch]) -> list[MicroBatch]:
         """Mark the backward passes that reduce the gradients as they go, which hides the time for that.
@@ -117,15 +131,14 @@ class Loader:
     def cut_again(self, batch: GlobalBatch, micro_batches: list[MicroBatch]) -> list[MicroBatch]:
         """The same examples, within the limit as it is now."""
         members = [member for micro in micro_batches for member in micro.members]
-        cuts = self.planner.cut(members, batch.examples.lengths.tolist())
+        cuts = self.planner.cut(members, batch.examples.lengths.tolist(), self.kinds(batch))
         return raise_if_error(self.collator[self.fill(batch, cuts)])
 
     def fill(self, batch: GlobalBatch, cuts: list[Cut]) -> list[MicroBatch]:
-        task, lengths, planned = self.collator.task, batch.examples.lengths, []
-        augments = batch.epoch is not None and type(task).load is not Task.load
+        seed, lengths, planned = self.collator.task.config.seed, batch.examples.lengths, []
         for cut in cuts:
             chosen = cut.members or [int(lengths.argmin())]
-            keys = [[task.config.seed, batch.epoch, int(n)] if augments else None for n in batch.ids[chosen]]
+            keys = [None if batch.epoch is None else [seed, batch.epoch, int(n)] for n in batch.ids[chosen]]
             examples = [(batch.examples.data[index], key) for index, key in zip(chosen, keys)]
             ids = batch.ids[cut.members].tolist() + [-1] * (cut.size - len(cut.members))
             tokens = cut.size * cut.length if cut.length else self.planner.tokens(lengths[chosen].tolist())

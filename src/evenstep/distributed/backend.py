@@ -1,5 +1,6 @@
 """What the loops need to know of the hardware. This class is one device or DDP; FSDP and XLA extend it."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -12,6 +13,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from evenstep.config import Config
+from evenstep.layers import scratch_buffers
 
 Rebuild = Callable[[], nn.Module]
 """Makes a module like the one in training, anew and on the CPU."""
@@ -100,12 +102,17 @@ class Backend:
     def recompute_activations(self, module: nn.Module) -> None:
         """Gradient checkpointing, layer by layer, for any model."""
 
-        def forward(plain: Callable, *args: Any, **kwargs: Any) -> Any:
-            run = partial(plain, **kwargs)
+        def forward(layer: nn.Module, plain: Callable, *args: Any, **kwargs: Any) -> Any:
+            calls = itertools.count()
+
+            def run(*args: Any) -> Any:
+                with scratch_buffers(layer) if next(calls) else nullcontext():  # or BatchNorm counts twice
+                    return plain(*args, **kwargs)
+
             return self.checkpointed(run, *args) if torch.is_grad_enabled() else run(*args)
 
         for layer in layers_of(module):
-            layer.forward = partial(forward, layer.forward)
+            layer.forward = partial(forward, layer, layer.forward)
 
     def checkpointed(self, run: Callable, *args: Any) -> Any:
         device = self.accelerator.device

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from evenstep.fast.probing import alike, probe_inputs, stack_of
+from evenstep.fast.probing import Unfit, alike, probe_inputs, stack_of
 
 
 @contextmanager
@@ -36,11 +36,10 @@ def only_at(places: Tensor, model: nn.Module, names: Sequence[str], elsewhere: f
         yield
 
 
-@torch.no_grad()
 def probe_first_token(model: Any) -> list[str]:
     """The last layer's Linears that the logits need at first tokens only. `model` is in eval mode."""
-    if model.config._attn_implementation != "sdpa":  # a short input makes BigBird's attention full for good
-        return []
+    if model.config._attn_implementation != "sdpa":  # a sparse kind may use other queries on a long row
+        raise Unfit("the model doesn't use torch's attention")
     inputs, lengths = probe_inputs(model)
     firsts = torch.arange(len(lengths)) * max(lengths)
 
@@ -49,11 +48,10 @@ def probe_first_token(model: Any) -> list[str]:
         with only_at(firsts, model, [name], elsewhere=math.nan):
             return alike(model(**inputs).logits, own)
 
-    try:
-        own, names = model(**inputs).logits, last_linears(stack_of(model))
-        return [name for name in names if can_skip(name)] if can_skip(names[-1]) else []
-    except Exception:  # whatever a model raises, it means that its layers aren't of the usual kind
-        return []
+    own, names = model(**inputs).logits, last_linears(stack_of(model))
+    if not (names and can_skip(names[-1])):
+        raise Unfit("the head reads other tokens too")
+    return [name for name in names if can_skip(name)]
 
 
 def last_linears(stack: nn.Module) -> list[str]:

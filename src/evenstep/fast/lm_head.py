@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from evenstep.fast.probing import alike, probe_inputs
+from evenstep.fast.probing import Unfit, alike, probe_inputs
 
 LOGITS_IN_A_CHUNK = 2**24
 LOGITS_IN_A_CHUNK_ON_A_GPU = 2**27
@@ -68,7 +68,7 @@ class ChunkedLoss(torch.autograd.Function):
     ) -> Tensor:
         wanted = [training and needed for needed in ctx.needs_input_grad[:3]]
         device = hidden.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
         matrix, ctx.shrinkage = weight.to(dtype), shrinkage(hidden, dtype)
         losses = hidden.new_empty(len(targets), dtype=torch.float32)
         d_hidden = torch.empty_like(hidden, dtype=torch.float32) if wanted[0] else None
@@ -122,18 +122,15 @@ class ChunkedLoss(torch.autograd.Function):
         return d_hidden, d_weight, d_bias, None, None
 
 
-@torch.no_grad()
-def head_is_plain(model: Any, logits_of: Callable[[dict[str, Tensor]], Tensor]) -> bool:
-    """Whether the logits are just a Linear of the last hidden state. Some models scale or cap them."""
+def probe_head(model: Any, logits_of: Callable[[dict[str, Tensor]], Tensor]) -> None:
+    """Raises unless the logits are just a Linear of the last hidden state."""
     head = model.get_output_embeddings()
     if type(head) is not nn.Linear or model.base_model is model:
-        return False
+        raise Unfit("the head isn't a plain Linear apart from the body")
     inputs, _ = probe_inputs(model)
     real = inputs["attention_mask"].bool()
     # Magnified, since a cap doesn't show on small logits.
     with head.register_forward_hook(lambda module, args, logits: logits * 1000):
-        try:
-            ours = head(model.base_model(**inputs).last_hidden_state)
-            return alike(ours[real], logits_of(inputs)[real])
-        except Exception:  # whatever a model raises, it means that its body can't be called alone
-            return False
+        ours = head(model.base_model(**inputs).last_hidden_state)
+        if not alike(ours[real], logits_of(inputs)[real]):
+            raise Unfit("the model scales, caps or otherwise changes its logits")

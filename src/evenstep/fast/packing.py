@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from evenstep.fast.probing import alike, probe_inputs, stack_of
+from evenstep.fast.probing import SHORT, Unfit, alike, probe_inputs, stack_of
 
+PACKING = "packing"
 ATTENTION_PARITY = 1500  # the length at which attention costs about as much as the rest of a layer
 LONG_ENOUGH_TO_SPLIT = 48  # mean length; below it, a call for each example costs more than it saves
-WINDOW_SETTINGS = ("sliding_window", "local_attention", "attention_chunk_size", "attention_window")
 
 
 def fill_sequences(lengths: list[int]) -> list[list[int]]:
@@ -109,31 +109,27 @@ class Packing:
             return model(**packed, attention_mask=visible, position_ids=positions, **kwargs)
 
 
-@torch.no_grad()
-def probe_packing(model: Any, max_length: int, *, causal: bool, on_cpu: bool) -> Packing | None:
-    """The way of packing that gives this model's own outputs, if there is one. `model` is in eval mode."""
-    # A window longer than the probe would go unnoticed, and our mask would replace it.
-    windows = [getattr(model.config, name, None) for name in WINDOW_SETTINGS]
-    if any(window and not (isinstance(window, int) and window > 2 * max_length) for window in windows):
-        return None
+def probe_packing(model: Any, longest: int, *, causal: bool, on_cpu: bool) -> Packing:
+    """The way of packing that gives this model's own outputs, up to a length. `model` is in eval mode."""
     if model.config._attn_implementation != "sdpa":  # the others read a mask of booleans differently
-        return None
-    inputs, lengths = probe_inputs(model)
-    real = inputs["attention_mask"].bool()
+        raise Unfit("the model doesn't use torch's attention")
     after_padding = (getattr(model.config, "pad_token_id", None) or 0) + 1  # where RoBERTa's positions start
     for first_position in (0, after_padding):
         packing = Packing(causal, first_position, on_cpu)
-        places = packing.indices(lengths, max(lengths))
-        try:
-            own, packed = model.base_model(**inputs), packing.run(model.base_model, inputs, places)
-            if not alike(packed.last_hidden_state[real], own.last_hidden_state[real]):
-                continue
-            if causal:
-                return packing
-            # A head that looks at the mask or at the token ids would see the packed ones.
-            own, packed = model(**inputs).logits, packing.run(model, inputs, places).logits
-            if alike(packed[real], own[real]) if own.ndim == 3 else alike(packed, own):
-                return packing
-        except Exception:  # whatever a model raises, it means that it can't take packed sequences
-            continue
-    return None
+        if all(packs_exactly(packing, model, length) for length in sorted({SHORT, max(longest, SHORT)})):
+            return packing
+    raise Unfit("it changes the model's outputs")
+
+
+def packs_exactly(packing: Packing, model: Any, longest: int) -> bool:
+    inputs, lengths = probe_inputs(model, longest)
+    places, real = packing.indices(lengths, longest), inputs["attention_mask"].bool()
+    rows = [ids[None, :length] for ids, length in zip(inputs["input_ids"], lengths)]
+    own = [model.base_model(input_ids=ids).last_hidden_state[0] for ids in rows]
+    if not alike(packing.run(model.base_model, inputs, places).last_hidden_state[real], torch.cat(own)):
+        return False
+    if packing.causal:
+        return True
+    # A head that looks at the mask or at the token ids would see the packed ones.
+    logits, packed = model(**inputs).logits, packing.run(model, inputs, places).logits
+    return alike(packed[real], logits[real]) if logits.ndim == 3 else alike(packed, logits)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from evenstep.data.splits import Split
-from evenstep.tasks.base import Prediction, Task
+from evenstep.tasks.base import MODEL_AUX, Prediction, Task
 
 
 class Evaluation:
@@ -53,5 +53,5 @@ class Evaluation:
             return {}
         loss = sum(sums.values()) / total
         named = {f"loss_{name}": value / total for name, value in sums.items() if name}
-        measured = task.measure(self.predictions, loss)
+        measured = task.measure(self.predictions, loss - sums.get(MODEL_AUX, 0) / total)  # for a perplexity
         return {"loss": loss, **named, **measured, "examples": len(scored), "targets": total}

@@ -6,13 +6,14 @@ from pathlib import Path
 from rich import box
 from rich.table import Table
 
-from evenstep.data.global_batches import global_batches
+from evenstep.data.global_batches import GlobalBatch, global_batches
+from evenstep.data.micro_batches import Loader
 from evenstep.data.splits import Split
 from evenstep.distributed.backend import Backend
 from evenstep.distributed.process import same_launch
 from evenstep.errors import listing, printable
-from evenstep.planning import Planner
 from evenstep.reporting.evaluation import Evaluation
+from evenstep.reporting.promise import describe_dependence, warn_of_cut
 from evenstep.reporting.terminal import console, is_shown, number
 from evenstep.tasks.base import Task
 
@@ -20,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 def show_start(
-    task: Task, backend: Backend, train: Split | None, held_out: Split | None, planner: Planner | None
+    task: Task, backend: Backend, train: Split | None, held_out: Split | None, loader: Loader | None
 ) -> None:
     config = task.config
     if task.untrained and not train:
@@ -35,12 +36,15 @@ def show_start(
             size_of(one, use) for one, use in ((train, "train"), (held_out, "evaluate")) if one
         ),
     }
-    if train and planner:
+    if train and loader:
         steps = train.total_steps(config)
         length = f"{steps:,} steps" if steps else "until the stream ends"
         overview["Batch"] = f"{config.batch_size:,} examples a step over all processes; {length}"
         first = next(global_batches(train.examples.with_targets(), config, 0))
-        overview["Cut"] = describe_cut(planner, first.examples.lengths.tolist())
+        overview["Cut"] = describe_cut(loader, first)
+    if task.fast_paths:
+        overview["Fast"] = describe_fast_paths(task.fast_paths)
+    overview["Result"] = describe_dependence(task, training=bool(train))
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
@@ -51,6 +55,8 @@ def show_start(
             logger.info(f"{name:<9}{text}")
     if console.is_terminal and is_shown():
         console.print("", table, "")
+    if train and loader:
+        warn_of_cut(task, loader, first)
 
 
 def size_of(split: Split, purpose: str) -> str:
@@ -60,15 +66,23 @@ def size_of(split: Split, purpose: str) -> str:
     return f"{len(split.rows):,} to {purpose}{examples}"
 
 
-def describe_cut(planner: Planner, lengths: list[int]) -> str:
+def describe_fast_paths(outcomes: dict[str, str | None]) -> str:
+    used = ", ".join(name for name, reason in outcomes.items() if not reason) or "none"
+    return "; ".join([used, *(f"not {name}, as {reason}" for name, reason in outcomes.items() if reason)])
+
+
+def describe_cut(loader: Loader, batch: GlobalBatch) -> str:
+    planner = loader.planner
     if planner.shapes:
         shapes = " or ".join(f"{planner.shapes.size} x {length}" for length in planner.shapes.lengths)
         return f"micro-batches of a fixed shape, {shapes}"
-    plans = [planner.plan(lengths, process) for process in range(min(planner.processes, 4))]
+    plans = [loader.plan(batch, process) for process in range(min(planner.processes, 4))]
     sizes = " | ".join(
         "+".join(str(len(cut.members)) for cut in cuts[:6]) + "..." * (len(cuts) > 6) for cuts in plans
     )
     how = "packed without padding" if planner.packed else "grouped by length"
+    if planner.virtual_devices:
+        how = f"{planner.virtual_devices} fixed groups"
     each = " by process" * (planner.processes > 1)
     return f"{how}; step 1 as micro-batches of {sizes}{' | ...' * (planner.processes > 4)}{each}"
 

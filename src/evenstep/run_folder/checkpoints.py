@@ -23,8 +23,9 @@ from torch import Tensor, nn
 from evenstep import storage
 from evenstep.distributed.backend import Backend, saved_buffers
 from evenstep.distributed.gathering import from_everyone, on_each, on_main
+from evenstep.distributed.replicas import unlike_replicas
 from evenstep.distributed.tensor_files import all_finite, load_tensors, save_tensors, stored_tensors, unpickle
-from evenstep.errors import Stopped, UserError
+from evenstep.errors import Stopped, UserError, listing
 from evenstep.run_folder.named_state import is_schedule, load_into, replace_leaves, take_apart, unwrapped
 from evenstep.run_folder.progress import Progress
 from evenstep.storage import saved_steps
@@ -62,6 +63,13 @@ class Checkpoints:
             raise Stopped(
                 f"Error: the weights are no longer finite at step {progress.step}, and were not saved. "
                 "Start a new run with a lower --learning_rate."
+            )
+        if unlike := unlike_replicas(self.module, self.backend):
+            raise Stopped(
+                f"Error: at step {progress.step} the processes hold different values of "
+                f"{listing(unlike, 3)}, so the step was not saved. If you edited the loop, give all "
+                "processes the same update: docs/editing.md has the rules. Otherwise a device or its "
+                "backend is at fault."
             )
         outline, named_tensors = take_apart(self.parts(), self.module)
         scaler = accelerator.scaler.state_dict() if accelerator.scaler else None

@@ -28,6 +28,12 @@ Batch = dict[str, Any]
 Prediction = dict[str, Any]
 """One line of predictions.jsonl."""
 
+IGNORED = -100
+"""The label of a position that isn't a target."""
+
+MODEL_AUX = "model_aux"
+"""The name of the loss that a model adds by itself."""
+
 metric: Callable[[str], Callable[[list, list], dict[str, float]]] = cache(load_metric)
 
 
@@ -51,6 +57,25 @@ class Conditions(NamedTuple):
     on_cpu: bool
     recomputes: bool = False
     """Whether layers run again in the backward pass."""
+
+
+@dataclass
+class Dependence:
+    """The ways in which a result depends on the cut, as dependence.py finds them when a run starts."""
+
+    dropout: bool = False
+    batch_norm: bool = False
+    noise: bool = False
+    """Whether training draws random numbers without dropout."""
+
+    coupling: bool = False
+    """Whether an example's loss depends on the other examples of its micro-batch."""
+
+    padding: bool = False
+    """Whether it depends on their lengths."""
+
+    other: str | None = None
+    """What no fixed cut can mend."""
 
 
 class Task(ABC):
@@ -87,6 +112,9 @@ class Task(ABC):
     frozen_type = torch.float32
     """What `build_model` may hold frozen matrices in: 16 bits under mixed precision."""
 
+    model_aux_loss: Callable | None = None
+    """Set for a model that adds a loss of its own: see shared/aux_loss.py."""
+
     def __init__(self, config: Config) -> None:
         self.config = config
         self.options: Any = self.Options(**config.options) if self.Options else None
@@ -94,6 +122,9 @@ class Task(ABC):
         """What `fit` returned."""
         self.untrained: list[str] = []
         """The layers that `build_model` found no pretrained weights for."""
+        self.fast_paths: dict[str, str | None] = {}
+        """Those that were tried, each with the reason why it isn't used, or None."""
+        self.dependence = Dependence()
 
     # From files to batches
 

@@ -11,9 +11,9 @@ from torch.nn import functional
 
 from evenstep.config import option
 from evenstep.readers import Row
-from evenstep.tasks.base import Batch, Conditions, Data, Example, Prediction
+from evenstep.tasks.base import IGNORED, Batch, Conditions, Data, Example, Prediction
 from evenstep.tasks.shared.next_token import next_token_labels, perplexity, targets_of, use_chunked_head
-from evenstep.tasks.shared.text import IGNORED, TEXT_NAMES, TextTask, text_column
+from evenstep.tasks.shared.text import TEXT_NAMES, TextTask, text_column
 
 
 class CausalLM(TextTask):

@@ -8,9 +8,9 @@ from torch.nn import functional
 
 from evenstep.config import option
 from evenstep.readers import Row
-from evenstep.tasks.base import Batch, Data, Example, pad
+from evenstep.tasks.base import IGNORED, Batch, Data, Example, pad
 from evenstep.tasks.shared.generating import GeneratingTask
-from evenstep.tasks.shared.text import IGNORED, target_column, text_column
+from evenstep.tasks.shared.text import target_column, text_column
 
 
 class Seq2Seq(GeneratingTask):

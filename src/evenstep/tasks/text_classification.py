@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from evenstep.fast.first_token import only_at, probe_first_token
+from evenstep.fast.probing import Unfit, trying
 from evenstep.readers import Column, Row
 from evenstep.tasks.base import Batch, Conditions, Data, Example, Prediction
 from evenstep.tasks.shared.classifying import LABEL, REGRESSION, SINGLE, Classes, fit_classes
@@ -106,7 +107,9 @@ class TextClassification(TextTask):
 
     def speed_up(self, model: nn.Module, conditions: Conditions) -> None:
         super().speed_up(model, conditions)
-        if not conditions.recomputes:  # gradient checkpointing would run the layer again without our hooks
+        with trying("first tokens only", self.fast_paths, model):
+            if conditions.recomputes:
+                raise Unfit("gradient checkpointing would run the last layer again in full")
             self.first_token_linears = probe_first_token(without_adapters(model))
 
     def logits(self, model: nn.Module, batch: Batch) -> Tensor:

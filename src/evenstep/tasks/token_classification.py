@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from evenstep.readers import Column, Row
-from evenstep.tasks.base import Batch, Data, Example, Prediction, pad
+from evenstep.tasks.base import IGNORED, Batch, Data, Example, Prediction, pad
 from evenstep.tasks.shared.classifying import SINGLE, label_names, label_settings, trained_labels
 from evenstep.tasks.shared.labels import LabelMap, choose_labels
-from evenstep.tasks.shared.text import IGNORED, TextTask
+from evenstep.tasks.shared.text import TextTask
 
 WORDS = Column("text", ("tokens", "words", "text"), "words", "text_column")
 TAGS = Column("label", ("ner_tags", "tags", "labels", "label", "ner"), "tags", "label_column", is_label=True)

@@ -57,15 +57,22 @@ def explaining_failure(source: str) -> Iterator[None]:
     """Turn a failure to load into a UserError, and hide transformers' table of missing weights."""
     if not Path(source).exists() and (source.startswith((".", "/", "~")) or source.count("/") > 1):
         raise UserError(f"The model folder {source} doesn't exist. Check --model.")
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     if "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
         huggingface_hub.utils.enable_progress_bars()  # but do show the progress of a download
     try:
-        yield
+        with only_errors_logged():
+            yield
     except (OSError, ValueError, KeyError, ImportError) as error:
         raise UserError(f"Can't load the model {source}: {cause_and_fix(error, source)}") from error
+
+
+@contextmanager
+def only_errors_logged() -> Iterator[None]:
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
     finally:
         transformers.logging.set_verbosity(verbosity)
 

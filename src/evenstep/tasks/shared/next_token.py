@@ -4,7 +4,6 @@ An example has `input_ids`, and `is_target` unless every token but the first is 
 """
 
 import dis
-import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,12 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from evenstep.fast.lm_head import head_is_plain, token_losses
-from evenstep.tasks.base import Batch, Data, pad
+from evenstep.fast.lm_head import probe_head, token_losses
+from evenstep.fast.probing import Unfit, trying
+from evenstep.tasks.base import IGNORED, Batch, Data, pad
 from evenstep.tasks.shared.pretrained import without_adapters
-from evenstep.tasks.shared.text import IGNORED
-
-logger = logging.getLogger(__name__)
 
 
 def next_token_labels(batch: Batch, examples: list[Data], length: int | None) -> Tensor:
@@ -57,10 +54,13 @@ def use_chunked_head(task: Any, model: nn.Module) -> None:
 
     Their code is compared, because trying them on a few tokens would miss, say, a weight for a rare one.
     """
-    edited = [name for name in ("forward", "loss", "predict") if is_edited(type(task), name)]
-    if edited:
-        logger.info(f"The task has a `{edited[0]}` of its own, so it gets whole logits and no chunked head.")
-    elif head_is_plain(without_adapters(model), lambda inputs: task.logits(model, {"inputs": inputs})):
+    with trying("the chunked head", task.fast_paths, model):
+        for name in ("forward", "loss", "predict"):
+            if is_edited(type(task), name):
+                raise Unfit(f"the task has a `{name}` of its own, which gets whole logits")
+        if task.model_aux_loss:
+            raise Unfit("the model's own loss needs whole logits")
+        probe_head(without_adapters(model), lambda inputs: task.logits(model, {"inputs": inputs}))
         head = ChunkedHead(task)
         task.collate, task.forward, task.loss = head.collate, head.forward, head.loss
 

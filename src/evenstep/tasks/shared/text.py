@@ -12,14 +12,13 @@ from torch import Tensor, nn
 
 from evenstep.errors import UserError
 from evenstep.fast.gelu import use_any_shape_gelu
-from evenstep.fast.packing import Packing, probe_packing
+from evenstep.fast.packing import PACKING, Packing, probe_packing
+from evenstep.fast.probing import SHORT, Unfit, trying
 from evenstep.readers import Column
 from evenstep.storage import digest
 from evenstep.tasks.base import Batch, Conditions, Data, pad
+from evenstep.tasks.shared.aux_loss import AuxLoss
 from evenstep.tasks.shared.pretrained import Pretrained, without_adapters
-
-IGNORED = -100
-"""The label of a position that isn't a target."""
 
 POSITIONS_AFTER_PADDING = ("roberta", "xlm-roberta", "camembert", "mpnet", "longformer", "data2vec-text")
 TEXT_NAMES = ("text", "sentence", "review", "content", "comment", "comment_text", "tweet", "body", "document")
@@ -94,15 +93,23 @@ class TextTask(Pretrained):
         is_masked = type(self.model_config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
         if self.causal and is_masked and not getattr(self.model_config, "is_decoder", False):
             raise UserError(f"{self.source} is not a causal language model. Change --model or --task.")
-        return super().build_model()
+        model: Any = super().build_model()
+        aux_loss = AuxLoss(self.causal)
+        self.model_aux_loss = aux_loss if model.can_generate() and aux_loss.is_in(model) else None
+        return model
 
     def speed_up(self, model: nn.Module, conditions: Conditions) -> None:
         if conditions.on_cpu:
             use_any_shape_gelu(model)
-        if self.may_pack:
-            inner = without_adapters(model)
-            self.packing = probe_packing(inner, self.max_length, causal=self.causal, on_cpu=conditions.on_cpu)
-            self.packs = self.packing is not None
+        if not self.may_pack:
+            return
+        # Packing is tried again on the longest row, in dependence.py. A stream's hasn't been seen yet.
+        inner, length = without_adapters(model), self.max_length if self.config.streaming else SHORT
+        with trying(PACKING, self.fast_paths, model):
+            if self.model_aux_loss:
+                raise Unfit("the model's own loss needs its own mask")
+            self.packing = probe_packing(inner, length, causal=self.causal, on_cpu=conditions.on_cpu)
+            self.packs = True
 
     def collate_tokens(self, examples: list[Data], length: int | None) -> Batch:
         """The model's `inputs`, padded on the right, and the indices to pack them, if that saves anything."""
@@ -113,7 +120,7 @@ class TextTask(Pretrained):
         }
         if "token_type_ids" in examples[0]:
             inputs["token_type_ids"] = pad([example["token_type_ids"] for example in examples], 0, length)
-        if self.packing and min(lengths) < max(lengths):
+        if self.packing and self.packs and min(lengths) < max(lengths):
             return {"inputs": inputs, "packed": self.packing.indices(lengths, inputs["input_ids"].shape[1])}
         return {"inputs": inputs}
 

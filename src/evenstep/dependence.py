@@ -1,0 +1,134 @@
+"""Finds out how an example's result depends on the cut, by trying the task on a few of the run's examples.
+
+They include the longest, so the probe reaches every length at which the model may change its behaviour.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from accelerate.utils import send_to_device
+from torch import Tensor
+
+from evenstep.data.examples import Examples
+from evenstep.data.splits import Split
+from evenstep.fast.frozen import computing_in_float32
+from evenstep.fast.packing import PACKING
+from evenstep.fast.probing import left_as_found, raised
+from evenstep.layers import batch_norms, has_dropout, train_mode
+from evenstep.tasks.base import MODEL_AUX, Data, Dependence, Task
+
+ROUNDING = 3e-5
+TF32_ROUNDING = 1e-2
+
+
+def uneven_examples(task: Task, train: Split | None, held_out: Split | None) -> tuple[list[Data], int]:
+    """Two to four, shortest first, and the length of the last one: the longest of all."""
+    splits = filter(None, (train, held_out))
+    places = [(split.examples, index) for split in splits for index in first_of_each_length(split.examples)]
+    places.sort(key=lambda place: place[0].lengths[place[1]])
+    chosen = [places[rank] for rank in sorted({int(share * (len(places) - 1)) for share in (0, 0.1, 0.3, 1)})]
+    longest = int(chosen[-1][0].lengths[chosen[-1][1]])
+    return [task.load(examples.data[index], None) for examples, index in chosen], longest
+
+
+def first_of_each_length(examples: Examples) -> list[int]:
+    """Or, if all have one length, the first two."""
+    firsts = np.unique(examples.lengths, return_index=True)[1].tolist()
+    return firsts if len(firsts) > 1 else list(range(min(len(examples), 2)))
+
+
+class Score(NamedTuple):
+    """Of one example."""
+
+    loss: Tensor
+    logits: Tensor | None
+    """A classifier's. Its loss hardly moves on an example that it is sure of."""
+
+
+@dataclass
+class Probe:
+    module: Any
+    """The task's model and loss, as module.py joins them."""
+
+    def score(self, examples: list[Data], length: int | None = None) -> list[Score]:
+        device = next(self.module.parameters()).device
+        batch = send_to_device(self.module.task.collate(examples, length), device)
+        with computing_in_float32(self.module):
+            output, losses = self.module.run(batch, len(examples))
+        total = torch.stack([loss for name, loss in losses.items() if name != MODEL_AUX]).sum(dim=0).cpu()
+        classifies = isinstance(output, Tensor) and output.ndim == 2 and len(output) == len(examples)
+        return list(map(Score, total, output.float().cpu() if classifies else [None] * len(examples)))
+
+    def afresh(self, examples: list[Data], length: int | None = None) -> list[Score]:
+        with left_as_found(self.module):
+            return self.score(examples, length)
+
+    def is_steady(self, earlier: list[Data], examples: list[Data]) -> bool:
+        """Whether an earlier micro-batch, with the random numbers that it draws, changes nothing."""
+        with left_as_found(self.module):
+            self.score(earlier)
+            later = self.score(examples)
+        return self.agree(later, self.afresh(examples))
+
+    def agree(self, first: list[Score], second: list[Score]) -> bool:
+        rounding = TF32_ROUNDING if self.module.task.config.tf32 else ROUNDING
+        pairs = [pair for scores in zip(first, second) for pair in zip(*scores)]
+        return not any(
+            (a - b).abs().max() > rounding * (b.abs().max() + 1)
+            for a, b in pairs
+            if a is not None and b is not None and a.shape == b.shape
+        )
+
+
+def find_dependence(module: Any, train: Split | None, held_out: Split | None) -> Dependence:
+    """It also turns packing off, if that changes a result."""
+    task, probe = module.task, Probe(module)
+    examples, longest = uneven_examples(task, train, held_out)
+    if train and train.stream:  # longer rows may come
+        longest = task.max_length or longest
+    train_mode(module)
+    found = Dependence(has_dropout(module), any(norm.training for norm in batch_norms(module)))
+    try:
+        module.eval()
+        at_rest = try_company(probe, examples, longest, found)
+        train_mode(module)
+        # A model may act otherwise in training without dropout: a router may add noise, or limit an expert.
+        if train and not (found.dropout or found.batch_norm or found.other):
+            differs = not probe.agree(probe.afresh(examples[:3]), at_rest[:3])
+            found.noise = differs and not probe.is_steady(examples[:2], examples[:2])
+            if differs and not found.noise:
+                try_company(probe, examples, longest, found)
+    except Exception as error:  # if the loop's own micro-batches raise it too, it is shown in full then
+        stop_packing(task, "it could not be tried on the rows")
+        found.other = f"something unknown, since the probe raised {raised(error)}"
+    module.eval()
+    return found
+
+
+def try_company(probe: Probe, examples: list[Data], longest: int, found: Dependence) -> list[Score]:
+    """Note how the other examples of a micro-batch change a result. Returns the scores of all together."""
+    task = probe.module.task
+    alone = [probe.afresh([example])[0] for example in examples]
+    together = probe.afresh(examples, longest)
+    if task.packs and not probe.agree(together, alone):
+        packed, task.packs = together, False
+        together = probe.afresh(examples, longest)
+        task.packs = True
+        if not probe.agree(packed, together):
+            stop_packing(task, "it changes the results of long rows")
+    if probe.agree(together, alone):
+        return together
+    if not probe.is_steady(examples[:1], examples[-1:]):
+        found.other = "earlier micro-batches: even in evaluation, the model is random or changes itself"
+    elif probe.agree(together[-1:], probe.afresh(examples[-1:], longest)):  # the longest gets no more padding
+        found.padding = True
+    else:
+        found.coupling, found.padding = True, False  # its micro-batches must stay whole
+    return together
+
+
+def stop_packing(task: Task, reason: str) -> None:
+    if task.packs:
+        task.packs, task.fast_paths[PACKING] = False, reason

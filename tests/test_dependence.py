@@ -1,0 +1,132 @@
+"""Any architecture, and what a run says that its result depends on."""
+
+import re
+
+import pytest
+
+from benchmarks import zoo
+from tests.support import faults
+from tests.support.jobs import EXACT, assert_same_run, needs, own_task, write_rows
+from tests.support.launch import ROOT, Group, Result, evaluate, train
+
+CASES = {str(case): case for case in zoo.CASES}
+ONE_LENGTH = "so each micro-batch has one length"
+
+
+def broken(name):
+    return ["--task", f"{ROOT}/tests/support/broken.py:{name}"]
+
+
+def line(run, name):
+    (found,) = re.findall(rf"^{name} +(.*)", run.ok().output, re.MULTILINE)
+    return found
+
+
+def print_comparison(case, folder):
+    errors, run = zoo.compare(case, folder)
+    print(run.output)
+    assert all(error <= zoo.TOLERANCE for error in errors), errors
+
+
+def compared(case, folder):
+    needs(case.task)
+    return Result(0, Group(print_comparison, case, folder).wait().ok().output, folder / "run")
+
+
+def flags_of(case, folder):
+    """For a model of the zoo, on its rows."""
+    zoo.save_model(case, folder / "model")
+    data = [
+        word
+        for role in ("train", "eval")
+        for word in (f"--{role}_data", zoo.write_data(case.task, role, folder))
+    ]
+    return ["--task", needs(case.task), "--model", folder / "model", *data, *EXACT, "--max_steps", 2]
+
+
+@pytest.mark.parametrize(
+    ("name", "says"),
+    [
+        ("text-classification xlnet", ONE_LENGTH),
+        ("text-classification modernbert", "not packing, as it changes the results of long rows"),
+        ("token-classification convbert", ONE_LENGTH),
+        ("token-classification roberta", "Fast     packing\n"),
+        ("causal-lm gemma4", "not packing"),
+        ("causal-lm mistral long window", "the chunked head; not packing"),
+        ("causal-lm bart", "the chunked head"),
+        ("causal-lm phimoe", "depends on nothing"),
+        ("chat phi3 longrope", ONE_LENGTH),
+        ("seq2seq prophetnet", ONE_LENGTH),
+        ("seq2seq switch_transformers router loss", "adds a loss of its own"),
+        ("image-classification beit", "depends on nothing"),
+    ],
+)
+def test_an_architecture_agrees_with_its_own_forward_row_by_row(tmp_path, name, says):
+    output = compared(CASES[name], tmp_path).output
+    assert says in output and (ONE_LENGTH in output) == (says == ONE_LENGTH)
+
+
+def test_a_routers_loss_is_trained_and_named_and_stays_out_of_the_perplexity(tmp_path):
+    case = CASES["causal-lm mixtral router loss"]
+    run = compared(case, tmp_path / "with")
+    without = compared(case._replace(settings={}), tmp_path / "without")
+    (step,), (plain,) = run.steps, without.steps
+    assert step["loss_model_aux"] == pytest.approx(step["loss"] - plain["loss"], abs=1e-5)
+    assert step["loss_model_aux"] > 1e-3 and "loss_model_aux" not in plain
+    assert run.metrics["perplexity"] == pytest.approx(without.metrics["perplexity"], rel=1e-5)
+
+
+def test_one_length_holds_under_shards_when_memory_runs_out_and_within_virtual_groups(tmp_path):
+    flags = [*flags_of(CASES["text-classification xlnet"], tmp_path), "--batch_size", 9]
+    alone = train(tmp_path / "alone", *flags, "--max_micro_batch_size", 1).ok()
+    assert_same_run(train(tmp_path / "a", *flags, processes=2, hooks=[faults.fsdp_on_cpu()]), alone)
+    assert_same_run(train(tmp_path / "b", *flags, hooks=[faults.out_of_memory(above=1)]), alone)
+    assert_same_run(train(tmp_path / "c", *flags, "--virtual_devices", 2), alone)
+    checked = train(tmp_path / "d", *flags, "--check").ok().output
+    assert "No fault found" in checked and ONE_LENGTH in checked
+
+
+@pytest.mark.parametrize("name", ["causal-lm mistral long window", "causal-lm phi3 longrope"])
+def test_a_stream_is_probed_up_to_the_length_of_rows_that_are_yet_to_come(tmp_path, name):
+    rows = [{"text": "sun rain " * count} for count in (2, 3, 4, 5, 90, 6)]
+    flags = [*flags_of(CASES[name], tmp_path), "--train_data", write_rows(tmp_path / "rows.jsonl", rows)]
+    flags += ["--eval_data", write_rows(tmp_path / "short.jsonl", rows[:2]), "--batch_size", 3]
+    flags += ["--streaming", "--shuffle_rows", 3]
+    alone = train(tmp_path / "alone", *flags, "--max_micro_batch_size", 1).ok()
+    assert_same_run(train(tmp_path / "together", *flags), alone)
+
+
+def test_the_start_up_line_names_what_the_result_depends_on_and_the_remedy(tiny, tmp_path):
+    def result(name, *flags):
+        return line(train(tmp_path / name, *flags, "--max_steps", 1), "Result")
+
+    job = tiny.job("language-model")
+    assert re.search(r"through dropout\. With --virtual_devices", result("default", *job))
+    assert result("none", *job, "--dropout", 0).startswith("depends on nothing")
+    assert line(evaluate(tmp_path / "out", "--model", tmp_path / "default"), "Result").startswith(
+        "depends on nothing"
+    )
+    assert re.search("^the same .* fix dropout$", result("virtual", *job, "--virtual_devices", 2))
+    assert "through a coupled loss. With" in result("coupled", "--task", own_task("InBatchNegatives"))
+    assert "through random numbers in training. With" in result("noisy", *broken("Noisy"), "--dropout", 0)
+    assert "through a coupled loss" in result("late", *broken("CoupledInTraining"))
+    assert ONE_LENGTH in result("unmasked", *broken("NoMask"))
+    assert re.search(
+        r"may depend .* ValueError at broken.py, line \d+: one row", result("odd", *broken("Pairs"))
+    )
+
+
+def test_a_model_that_changes_itself_is_named(tmp_path):
+    case = zoo.Case("text-classification", "big_bird", {"block_size": 4})
+    run = train(tmp_path / "mixed", *flags_of(case, tmp_path))
+    assert "changes itself" in line(run, "Result")
+
+
+def test_batch_norm_is_named_and_very_few_rows_get_a_warning(tiny, tmp_path):
+    flags = [*tiny.job("pictures"), "--max_steps", 1]
+    whole, cut = train(tmp_path / "a", *flags), train(tmp_path / "b", *flags, "--max_micro_batch_size", 2)
+    assert "through BatchNorm. With --virtual_devices" in line(whole, "Result")
+    assert "Warning" not in whole.output and "as few rows as 2" in line(cut, "Warning:")
+    unmasked = train(tmp_path / "c", *broken("NoMaskAndNormed"), "--max_steps", 1)
+    assert line(unmasked, "Cut").endswith(" of 8") and ONE_LENGTH not in unmasked.output
+    assert ONE_LENGTH in evaluate(tmp_path / "d", "--model", unmasked.folder).ok().output
