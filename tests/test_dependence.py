@@ -116,6 +116,11 @@ def test_the_start_up_line_names_what_the_result_depends_on_and_the_remedy(tiny,
     )
 
 
+def test_the_probe_asks_no_more_of_a_task_than_the_loop_does_and_leaves_no_trace(tmp_path):
+    run = train(tmp_path, *broken("Fussy"), "--max_steps", 1)
+    assert line(run, "Result").startswith("depends on nothing") and "calls before: 0 and 0" in run.output
+
+
 def test_a_model_that_changes_itself_is_named(tmp_path):
     case = zoo.Case("text-classification", "big_bird", {"block_size": 4})
     run = train(tmp_path / "mixed", *flags_of(case, tmp_path))

@@ -3,6 +3,7 @@
 They include the longest, so the probe reaches every length at which the model may change its behaviour.
 """
 
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -54,9 +55,9 @@ class Probe:
 
     def score(self, examples: list[Data], length: int | None = None) -> list[Score]:
         device = next(self.module.parameters()).device
-        batch = send_to_device(self.module.task.collate(examples, length), device)
+        batch = self.module.task.collate(deepcopy(examples), length)  # which may take them apart
         with computing_in_float32(self.module):
-            output, losses = self.module.run(batch, len(examples))
+            output, losses = self.module.run(send_to_device(batch, device), len(examples))
         total = torch.stack([loss for name, loss in losses.items() if name != MODEL_AUX]).sum(dim=0).cpu()
         classifies = isinstance(output, Tensor) and output.ndim == 2 and len(output) == len(examples)
         return list(map(Score, total, output.float().cpu() if classifies else [None] * len(examples)))
@@ -85,21 +86,20 @@ class Probe:
 def find_dependence(module: Any, train: Split | None, held_out: Split | None) -> Dependence:
     """It also turns packing off, if that changes a result."""
     task, probe = module.task, Probe(module)
-    examples, longest = uneven_examples(task, train, held_out)
-    if train and train.stream:  # longer rows may come
-        longest = task.max_length or longest
     train_mode(module)
     found = Dependence(has_dropout(module), any(norm.training for norm in batch_norms(module)))
     try:
+        examples, longest = uneven_examples(task, train, held_out)
+        length = task.max_length if train and train.stream else None  # longer rows may come
         module.eval()
-        at_rest = try_company(probe, examples, longest, found)
+        at_rest = try_company(probe, examples, length, longest, found)
         train_mode(module)
         # A model may act otherwise in training without dropout: a router may add noise, or limit an expert.
         if train and not (found.dropout or found.batch_norm or found.other):
             differs = not probe.agree(probe.afresh(examples[:3]), at_rest[:3])
             found.noise = differs and not probe.is_steady(examples[:2], examples[:2])
             if differs and not found.noise:
-                try_company(probe, examples, longest, found)
+                try_company(probe, examples, length, longest, found)
     except Exception as error:  # if the loop's own micro-batches raise it too, it is shown in full then
         stop_packing(task, "it could not be tried on the rows")
         found.other = f"something unknown, since the probe raised {raised(error)}"
@@ -107,14 +107,16 @@ def find_dependence(module: Any, train: Split | None, held_out: Split | None) ->
     return found
 
 
-def try_company(probe: Probe, examples: list[Data], longest: int, found: Dependence) -> list[Score]:
+def try_company(
+    probe: Probe, examples: list[Data], length: int | None, longest: int, found: Dependence
+) -> list[Score]:
     """Note how the other examples of a micro-batch change a result. Returns the scores of all together."""
     task = probe.module.task
     alone = [probe.afresh([example])[0] for example in examples]
-    together = probe.afresh(examples, longest)
+    together = probe.afresh(examples, length)
     if task.packs and not probe.agree(together, alone):
         packed, task.packs = together, False
-        together = probe.afresh(examples, longest)
+        together = probe.afresh(examples, length)
         task.packs = True
         if not probe.agree(packed, together):
             stop_packing(task, "it changes the results of long rows")
@@ -122,8 +124,8 @@ def try_company(probe: Probe, examples: list[Data], longest: int, found: Depende
         return together
     if not probe.is_steady(examples[:1], examples[-1:]):
         found.other = "earlier micro-batches: even in evaluation, the model is random or changes itself"
-    elif probe.agree(together[-1:], probe.afresh(examples[-1:], longest)):  # the longest gets no more padding
-        found.padding = True
+    elif probe.agree(probe.afresh(examples, longest)[-1:], probe.afresh(examples[-1:], longest)):
+        found.padding = True  # since the longest, padded alike, is the same in company and alone
     else:
         found.coupling, found.padding = True, False  # its micro-batches must stay whole
     return together

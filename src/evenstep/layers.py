@@ -63,18 +63,16 @@ def train_mode(module: nn.Module) -> None:
 
 
 def buffer_slots(module: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:
-    """BatchNorm's running statistics, and any other buffer that is saved with the weights."""
-    return [
-        (part, name, buffer)
-        for part in module.modules()
-        for name, buffer in part.named_buffers(recurse=False)
-        if name not in part._non_persistent_buffers_set
-    ]
+    return [(part, *named) for part in module.modules() for named in part.named_buffers(recurse=False)]
 
 
 def remember_buffers(module: nn.Module) -> Callable[[], None]:
-    """Returns a function that undoes what forward passes have done to them since."""
-    kept = [(part, name, buffer.clone()) for part, name, buffer in buffer_slots(module)]
+    """Returns a function that restores BatchNorm's statistics, and any other buffer that is saved."""
+    kept = [
+        (part, name, buffer.clone())
+        for part, name, buffer in buffer_slots(module)
+        if name not in part._non_persistent_buffers_set
+    ]
 
     def restore() -> None:
         for part, name, value in kept:

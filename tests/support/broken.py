@@ -123,3 +123,25 @@ class FastButWrong(Sound):
 
     def speed_up(self, model, conditions):
         model.change = lambda hidden: hidden if hidden.shape[1] < 20 else 2 * hidden - hidden.detach()
+
+
+class Fussy(Sound):
+    """Its `collate` takes the examples apart and expects no length, and its model counts its calls."""
+
+    def collate(self, examples, length):
+        assert length is None
+        values = torch.tensor([example.pop("value") for example in examples])
+        return super().collate(examples, length) | {"value": values}
+
+    def build_model(self):
+        model = Model()
+        model.calls = 0
+        model.register_buffer("seen", torch.zeros(()), persistent=False)
+        return model
+
+    def forward(self, model, batch):
+        if torch.is_grad_enabled():
+            print(f"calls before: {model.calls} and {model.seen:.0f}")
+        model.calls += 1
+        model.seen += 1
+        return model(batch["inputs"])
