@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks import zoo
 from tests.support import faults
-from tests.support.jobs import EXACT, assert_same_run, needs, own_task, write_rows
+from tests.support.jobs import EXACT, assert_identical_weights, assert_same_run, needs, own_task, write_rows
 from tests.support.launch import ROOT, Group, Result, evaluate, train
 
 CASES = {str(case): case for case in zoo.CASES}
@@ -125,6 +125,15 @@ def test_a_model_that_changes_itself_is_named(tmp_path):
     case = zoo.Case("text-classification", "big_bird", {"block_size": 4})
     run = train(tmp_path / "mixed", *flags_of(case, tmp_path))
     assert "changes itself" in line(run, "Result")
+    run = train(tmp_path / "renormed", *broken("Renormed"), "--max_steps", 1)
+    assert re.search(r"may depend .* rewrites model.embedding.weight", line(run, "Result"))
+
+
+def test_an_evaluation_leaves_the_weights_that_are_saved_as_they_were_trained(tmp_path):
+    flags = flags_of(zoo.Case("causal-lm", "rwkv", {"rescale_every": 1}), tmp_path)
+    run = train(tmp_path / "run", *flags, "--learning_rate", 0)
+    assert line(run, "Result").startswith("depends on nothing")
+    assert_identical_weights(run, Result(0, "", tmp_path))
 
 
 def test_batch_norm_is_named_and_very_few_rows_get_a_warning(tiny, tmp_path):

@@ -88,6 +88,7 @@ def find_dependence(module: Any, train: Split | None, held_out: Split | None) ->
     task, probe = module.task, Probe(module)
     train_mode(module)
     found = Dependence(has_dropout(module), any(norm.training for norm in batch_norms(module)))
+    versions = {name: weight._version for name, weight in module.named_parameters()}
     try:
         examples, longest = uneven_examples(task, train, held_out)
         length = task.max_length if train and train.stream else None  # longer rows may come
@@ -103,6 +104,9 @@ def find_dependence(module: Any, train: Split | None, held_out: Split | None) ->
     except Exception as error:  # if the loop's own micro-batches raise it too, it is shown in full then
         stop_packing(task, "it could not be tried on the rows")
         found.other = f"something unknown, since the probe raised {raised(error)}"
+    for name, weight in module.named_parameters():
+        if weight._version != versions.get(name):
+            found.other = f"the forward pass, which rewrites {name}"
     module.eval()
     return found
 

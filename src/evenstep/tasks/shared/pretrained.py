@@ -56,6 +56,8 @@ class Pretrained(Task):
     def load_model(self, dtype: torch.dtype | str) -> Any:
         auto, files, config = getattr(transformers, self.auto_class), self.files, self.files.load_config()
         config.update(self.head_settings())
+        if hasattr(config, "rescale_every"):  # RWKV would halve weights to evaluate, and we would save those
+            config.rescale_every = 0
         if self.config.from_scratch:
             with explaining_failure(files.base):
                 return auto.from_config(
