@@ -3,7 +3,7 @@
 A step's loss is the sum of its examples' losses, divided by the number of targets (labels, or tokens to
 predict) in the global batch. Every process knows that number. So the gradient is the same however the
 batch is cut into the processes' shares, and those into micro-batches. Only dropout, BatchNorm and a loss
-that couples examples depend on the cut, and --virtual_devices fixes it.
+that couples examples depend on the cut. --virtual_devices N makes it the same N groups on any hardware.
 
 The model and its loss are in the task's file. docs/editing.md has common edits.
 """
@@ -14,7 +14,7 @@ if __name__ == "__main__":
     check_flags("train")  # so that --help and a mistyped flag don't wait for torch
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, nullcontext
 from typing import Any
 
@@ -187,9 +187,11 @@ def train_step(
         restore_buffers()
 
     # If memory runs out, the share is split into smaller micro-batches and run again.
-    losses = share.fit_in_memory(lambda: accumulate(model, share, step, accelerator, backend), undo=discard)
-    if config.virtual_devices:
-        backend.broadcast_buffers(model)  # group 0 ran last on the main process, so these are its statistics
+    losses = share.fit_in_memory(
+        lambda: accumulate(model, share, step, accelerator, backend, restore_buffers), undo=discard
+    )
+    if config.virtual_devices:  # keep group 0's BatchNorm statistics: it ran last on the main process
+        backend.broadcast_buffers(model)
     seed_from(config.seed, step)  # from here on all processes draw the same random numbers
 
     # For the log. A loss is 0-d and gather joins along the first axis, so give it one.
@@ -212,10 +214,15 @@ def train_step(
 
 
 def accumulate(
-    model: nn.Module, share: Share, step: int, accelerator: Accelerator, backend: Backend
+    model: nn.Module,
+    share: Share,
+    step: int,
+    accelerator: Accelerator,
+    backend: Backend,
+    restore_buffers: Callable[[], None],
 ) -> dict[str, Tensor]:
     """Gradient accumulation over this process's micro-batches. Returns its part of each named loss."""
-    config, restore_buffers = backend.config, remember_buffers(model)
+    config = backend.config
     seed_from(config.seed, step, accelerator.process_index)  # each process has its own dropout masks
     # The all-reduce averages over the processes, so multiply by their number to get the sum.
     scale = accelerator.num_processes / share.global_batch.target_count

@@ -40,6 +40,11 @@ def first_of_each_length(examples: Examples) -> list[int]:
     return firsts if len(firsts) > 1 else list(range(min(len(examples), 2)))
 
 
+def task_loss(losses: dict[str, Tensor]) -> Tensor:
+    """Each example's, without the loss that the model adds, which is one number for a micro-batch."""
+    return torch.stack([loss for name, loss in losses.items() if name != MODEL_AUX]).sum(dim=0)
+
+
 class Score(NamedTuple):
     """Of one example."""
 
@@ -58,7 +63,7 @@ class Probe:
         batch = self.module.task.collate(deepcopy(examples), length)  # which may take them apart
         with computing_in_float32(self.module):
             output, losses = self.module.run(send_to_device(batch, device), len(examples))
-        total = torch.stack([loss for name, loss in losses.items() if name != MODEL_AUX]).sum(dim=0).cpu()
+        total = task_loss(losses).cpu()
         classifies = isinstance(output, Tensor) and output.ndim == 2 and len(output) == len(examples)
         return list(map(Score, total, output.float().cpu() if classifies else [None] * len(examples)))
 

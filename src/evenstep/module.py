@@ -88,7 +88,8 @@ def build_module(task: Task, backend: Backend, train: Split | None, held_out: Sp
         add_fast_paths(module, Conditions(accelerator.device.type == "cpu", recomputes))
     if not (backend.sharded or backend.fixed_shapes):  # else the model may not fit, or each shape compiles
         module.to(accelerator.device)
-    found = find_dependence(module, train, held_out), task.packs, task.fast_paths
+    dependence = find_dependence(module, train, held_out)  # which may turn packing off
+    found = dependence, task.packs, task.fast_paths
     task.dependence, task.packs, task.fast_paths = from_everyone(accelerator, found)[0]  # all must plan alike
     if config.gradient_checkpointing:
         backend.recompute_activations(module)

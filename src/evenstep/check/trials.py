@@ -10,12 +10,12 @@ from torch import Tensor
 
 from evenstep.check.watching import DeviceWatch, LossWatch, WrongDevice, tensors_in
 from evenstep.data.splits import Split
-from evenstep.dependence import find_dependence, uneven_examples
+from evenstep.dependence import find_dependence, task_loss, uneven_examples
 from evenstep.errors import UserError, listing
 from evenstep.fast.probing import locate_error
-from evenstep.layers import batch_norms, train_mode
+from evenstep.layers import train_mode
 from evenstep.module import TaskModule, add_fast_paths, build_on_cpu
-from evenstep.tasks.base import MODEL_AUX, Batch, Conditions, Data, Task
+from evenstep.tasks.base import Batch, Conditions, Data, Task
 from evenstep.tasks.shared.pretrained import Pretrained
 
 
@@ -45,8 +45,7 @@ class Trial:
         return self.task.collate([self.examples[index] for index in indices], length)
 
     def losses(self, indices: list[int], length: int | None = None) -> Tensor:
-        losses = self.module(self.batch(indices, length), len(indices))
-        return torch.stack([loss for name, loss in losses.items() if name != MODEL_AUX]).sum(dim=0)
+        return task_loss(self.module(self.batch(indices, length), len(indices)))
 
     def run(self, groups: list[list[int]], length: int | None = None) -> tuple[Tensor, list[Tensor]]:
         """The examples' losses and the gradient of their sum, computed group by group."""
@@ -200,7 +199,7 @@ def gradients(trial: Trial) -> Iterator[str]:
             f"No gradient reaches {listing(unused, 4)}. Such parameters never learn, and they "
             "stall plain DDP. Use them, remove them, or call requires_grad_(False)."
         )
-    if any(norm.training for norm in batch_norms(trial.module)):
+    if trial.task.dependence.batch_norm:
         yield Limit(
             "BatchNorm takes its statistics from each micro-batch, so the gradient changes with how the "
             "batch is split. Fix the split with --virtual_devices, use GroupNorm, or freeze BatchNorm."
