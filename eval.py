@@ -3,7 +3,7 @@
 Every example is scored once, on any number of processes. train.py calls `evaluate` too.
 """
 
-from evenstep.flags import check_flags, read_config
+from evenstep.flags import check_flags, read_config, read_keywords
 
 if __name__ == "__main__":
     check_flags("eval")  # so that --help and a mistyped flag don't wait for torch
@@ -33,25 +33,33 @@ from evenstep.reporting.evaluation import Evaluation
 from evenstep.reporting.overview import show_end, show_speed, show_start
 from evenstep.reporting.terminal import Bar, show_messages
 from evenstep.run_folder.creating import make_folder, refuse_if_taken
-from evenstep.run_folder.results import write_results
+from evenstep.run_folder.results import Result, write_results
 from evenstep.tasks import make_task
 
 EXAMPLES_PER_GATHER = 256  # on each process
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    """The launchers call this with no arguments. A notebook passes the flags as `argv`."""
+def main(argv: Sequence[Any] | None = None) -> None:
+    """The command line. A mistake ends the process with one message."""
     with clean_exit():
-        config = read_config("eval", argv)
-        with Launch(config) as launch:
-            accelerator = Accelerator(
-                cpu=launch.on_cpu, mixed_precision=launch.mixed_precision, kwargs_handlers=[launch.timeout]
-            )
-            show_messages(accelerator.is_main_process)
-            evaluate_and_save(config, accelerator, launch.backend_for(accelerator))
+        launch(read_config("eval", argv))
 
 
-def evaluate_and_save(config: Config, accelerator: Accelerator, backend: Backend) -> None:
+def run(**flags: Any) -> Result:
+    """For a notebook: `run(model=folder, eval_data="new.csv").metrics`. A mistake raises UserError."""
+    return launch(read_keywords("eval", flags))
+
+
+def launch(config: Config) -> Result:
+    with Launch(config) as job:
+        accelerator = Accelerator(
+            cpu=job.on_cpu, mixed_precision=job.mixed_precision, kwargs_handlers=[job.timeout]
+        )
+        show_messages(accelerator.is_main_process)
+        return evaluate_and_save(config, accelerator, job.backend_for(accelerator))
+
+
+def evaluate_and_save(config: Config, accelerator: Accelerator, backend: Backend) -> Result:
     on_main(accelerator, lambda: refuse_if_taken(config.output_dir, "Choose another --output_dir."))
     task = make_task(config)
     split = load_eval_split(task, accelerator)
@@ -64,6 +72,7 @@ def evaluate_and_save(config: Config, accelerator: Accelerator, backend: Backend
     if accelerator.is_main_process:
         show_speed(evaluation)
         show_end(evaluation.metrics, folder, write_results(folder, task, evaluation, log=[]), trained=False)
+    return on_main(accelerator, lambda: Result.of(folder))
 
 
 def evaluate(module: TaskModule, split: Split, accelerator: Accelerator, backend: Backend) -> Evaluation:

@@ -8,7 +8,7 @@ that couples examples depend on the cut. --virtual_devices N makes it the same N
 The model and its loss are in the task's file. docs/editing.md has common edits.
 """
 
-from evenstep.flags import check_flags, read_config, schedule_settings
+from evenstep.flags import check_flags, read_config, read_keywords, schedule_settings
 
 if __name__ == "__main__":
     check_flags("train")  # so that --help and a mistyped flag don't wait for torch
@@ -37,54 +37,65 @@ from evenstep.distributed.gathering import gather_numbers
 from evenstep.distributed.launching import Launch
 from evenstep.distributed.pace import Pace
 from evenstep.distributed.process import clean_exit
-from evenstep.distributed.signals import catching_signals
+from evenstep.distributed.signals import catching_signals, restoring_signals
 from evenstep.errors import UserError
 from evenstep.layers import remember_buffers, train_mode
 from evenstep.module import all_reduce_gradients, build_module
 from evenstep.reporting.overview import show_start
 from evenstep.reporting.terminal import Bar, show_messages
+from evenstep.run_folder.results import Result
 from evenstep.run_folder.run import RunFolder, refuse_to_overwrite
 from evenstep.tasks import make_task
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    """The launchers call this with no arguments. A notebook passes the flags as `argv`."""
+def main(argv: Sequence[Any] | None = None) -> None:
+    """The command line. A mistake ends the process with one message."""
     with clean_exit():
-        config = read_config("train", argv)
-        if config.check:
-            check_task(config)
-            return
-        # With find_unused_parameters, DDP sums in the same order in every step, so a resume is exact.
-        # `all_reduce_gradients` needs it too.
-        # Without broadcast_buffers, processes may run different numbers of forward passes.
-        ddp = DistributedDataParallelKwargs(
-            find_unused_parameters=True, broadcast_buffers=False, gradient_as_bucket_view=True
+        launch(read_config("train", argv))
+
+
+def run(**flags: Any) -> Result:
+    """For a notebook or a sweep: `run(task=MyTask, batch_size=32).metrics`. A mistake raises UserError."""
+    with restoring_signals():
+        return launch(read_keywords("train", flags))
+
+
+def launch(config: Config) -> Result:
+    if config.check:
+        check_task(config)
+        return Result({}, None)
+    # With find_unused_parameters, DDP sums in the same order in every step, so a resume is exact.
+    # `all_reduce_gradients` needs it too.
+    # Without broadcast_buffers, processes may run different numbers of forward passes.
+    ddp = DistributedDataParallelKwargs(
+        find_unused_parameters=True, broadcast_buffers=False, gradient_as_bucket_view=True
+    )
+    with Launch(config) as job:
+        accelerator = Accelerator(
+            cpu=job.on_cpu,  # or CPU processes wouldn't join one group
+            mixed_precision=job.mixed_precision,
+            # We accumulate by ourselves, so `backward` must not divide, whatever the launcher says.
+            gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=1),
+            step_scheduler_with_optimizer=False,  # or it would step once for each process
+            kwargs_handlers=[ddp, job.timeout],
         )
-        with Launch(config) as launch:
-            accelerator = Accelerator(
-                cpu=launch.on_cpu,  # or CPU processes wouldn't join one group
-                mixed_precision=launch.mixed_precision,
-                # We accumulate by ourselves, so `backward` must not divide, whatever the launcher says.
-                gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=1),
-                step_scheduler_with_optimizer=False,  # or it would step once for each process
-                kwargs_handlers=[ddp, launch.timeout],
-            )
-            show_messages(accelerator.is_main_process)
-            train(config, accelerator, launch.backend_for(accelerator))
+        show_messages(accelerator.is_main_process)
+        return train(config, accelerator, job.backend_for(accelerator))
 
 
 def make_optimizer(model: nn.Module, config: Config, fused: bool) -> Optimizer:
     """A group's `lr` is its peak rate, which the scheduler multiplies."""
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     if not trained:
-        raise UserError("The model has no parameter to train. Check what `build_model` freezes.")
+        raise UserError("The model has no parameter to train. Check --freeze, and `build_model`.")
     groups = [
         {"params": [weight for weight in trained if weight.ndim > 1], "weight_decay": config.weight_decay},
         {"params": [weight for weight in trained if weight.ndim <= 1], "weight_decay": 0.0},
     ]
     if config.optim == "sgd":
         return torch.optim.SGD(groups, lr=config.learning_rate)
-    return torch.optim.AdamW(groups, lr=config.learning_rate, fused=fused or None)
+    adam: dict[str, Any] = {"betas": (config.adam_beta1, config.adam_beta2), "eps": config.adam_epsilon}
+    return torch.optim.AdamW(groups, lr=config.learning_rate, fused=fused or None, **adam)
 
 
 def make_scheduler(optimizer: Optimizer, config: Config, total_steps: int | None) -> LRScheduler:
@@ -92,7 +103,7 @@ def make_scheduler(optimizer: Optimizer, config: Config, total_steps: int | None
     return get_scheduler(kind, optimizer, warmup_steps, total_steps)
 
 
-def train(config: Config, accelerator: Accelerator, backend: Backend) -> None:
+def train(config: Config, accelerator: Accelerator, backend: Backend) -> Result:
     """`backend` has the few things that differ between one device, DDP, FSDP and a TPU."""
     refuse_to_overwrite(config, accelerator)
     task = make_task(config)
@@ -113,10 +124,10 @@ def train(config: Config, accelerator: Accelerator, backend: Backend) -> None:
     state = {"optimizer": optimizer, "scheduler": scheduler}  # all that is named here is saved and resumed
     scored = module  # the model that is evaluated, and written to model/
 
-    with RunFolder(task, train_split, eval_split, module, state, backend) as run:
-        if run.was_finished:
-            return
-        progress = run.resume()
+    with RunFolder(task, train_split, eval_split, module, state, backend) as folder:
+        if folder.was_finished:
+            return folder.result()
+        progress = folder.resume()
         show_start(task, backend, train_split, eval_split, loader)
         batches = train_split.batches(config, progress.step, progress.position)
 
@@ -131,27 +142,28 @@ def train(config: Config, accelerator: Accelerator, backend: Backend) -> None:
                 progress.advance(share.global_batch.position, skipped)
 
                 # One process gets a signal or sees the timer first, but all must act in the same step.
-                own = {"signal": caught.signal, "save": run.is_time_to_save()}
+                own = {"signal": caught.signal, "save": folder.is_time_to_save()}
                 everyone = gather_numbers(accelerator, own | pace.measure(share.tokens))
                 signal = int(max(everyone["signal"]))
                 values |= pace.end_step(everyone)
 
                 bar.show_step(values["loss"])
                 if is_due(config.logging_steps, progress.step) or progress.step == 1 or is_last or skipped:
-                    run.log_step(progress.step, share.global_batch, values)
+                    folder.log_step(progress.step, share.global_batch, values)
                 progress.stop_if_diverged(fp16=accelerator.scaler is not None)
 
-                if eval_split and is_due(config.eval_steps, progress.step) and not is_last:
+                eval_is_due = config.evaluates_after(progress.step, share.global_batch.ends_epoch)
+                if eval_split and eval_is_due and not is_last:
                     metrics = evaluate(scored, eval_split, accelerator, backend).metrics
-                    run.log_evaluation(progress.step, metrics)
+                    folder.log_evaluation(progress.step, metrics)
                     progress.track_best(metrics, task)
 
                 save_is_due = any(everyone["save"]) or is_due(config.save_steps, progress.step)
                 ending = signal or is_last or progress.stopped_early
                 if save_is_due or ending or progress.best_step == progress.step:
-                    run.save(progress)
+                    folder.save(progress)
                 if signal:
-                    raise run.stopped_by(signal, progress.step)
+                    raise folder.stopped_by(signal, progress.step)
                 if progress.stopped_early:
                     break
 
@@ -159,13 +171,14 @@ def train(config: Config, accelerator: Accelerator, backend: Backend) -> None:
         evaluation = None
         if eval_split and not progress.stopped_early:
             evaluation = evaluate(scored, eval_split, accelerator, backend)
-            run.log_evaluation(progress.step, evaluation.metrics)
+            folder.log_evaluation(progress.step, evaluation.metrics)
             progress.track_best(evaluation.metrics, task, is_last=True)
-        if progress.best_step not in (None, progress.step) and run.load_best(progress):
+        if progress.best_step not in (None, progress.step) and folder.load_best(progress):
             evaluation = None
         if eval_split and evaluation is None:
             evaluation = evaluate(scored, eval_split, accelerator, backend)
-        run.finish(backend.whole(scored, scored.rebuild), evaluation)
+        folder.finish(backend.whole(scored, scored.rebuild), evaluation)
+        return folder.result()
 
 
 def train_step(

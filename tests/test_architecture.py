@@ -24,12 +24,13 @@ LAYERS = [
     {"check"},
     {"run_folder"},
     {"reporting"},
-    {"module"},
+    {"module", "optimizing"},
     {"dependence"},
     {"data", "flags"},
+    {"parsing"},
     {"tasks"},
     {"readers"},
-    {"distributed", "metrics", "storage"},
+    {"distributed", "metrics", "storage", "task_files", "trainer_flags"},
     {"planning", "fast", "config", "errors", "samples"},
     {"layers"},
 ]
@@ -133,4 +134,10 @@ def test_no_two_files_classes_or_functions_share_a_name():
     defined = [node for tree in TREES.values() for node in tree.body]
     names = [node.name for node in defined if isinstance(node, ast.ClassDef | ast.FunctionDef)]
     counts = Counter(names) + Counter(path.name for path in FILES.values())
-    assert {name for name, count in counts.items() if count > 1} == {"main", "__init__.py"}
+    assert {name for name, count in counts.items() if count > 1} == {
+        "main",
+        "run",
+        "launch",
+        "__init__.py",
+        "__getattr__",
+    }

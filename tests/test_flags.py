@@ -49,7 +49,7 @@ def test_lists_take_spaces_or_commas(words):
         ("--task examples/coordinates_cnn.py:Absent", "no class Absent"),
         ("--config absent.yaml", "absent.yaml"),
         ("--resume", "--output_dir"),
-        ("--early_stopping_patience 2", "--eval_steps"),
+        ("--early_stopping_patience 2 --eval_strategy no", "--eval_strategy to epoch"),
     ],
 )
 def test_a_bad_flag_is_named_with_its_fix(flags, words):

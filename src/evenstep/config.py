@@ -140,6 +140,15 @@ class OptimizingFlags:
     max_steps: int = option(-1, "Steps to train for; -1 leaves it to the epochs.", least=-1, affects="length")
     learning_rate: float = option(5e-5, "The peak learning rate.", least=0, affects="training")
     optim: Literal["adamw", "sgd"] = option("adamw", "The optimizer.", affects="training")
+    adam_beta1: float = option(
+        0.9, "AdamW's decay of the mean gradient.", least=0, below=1, affects="training", gives_way=True
+    )
+    adam_beta2: float = option(
+        0.999, "AdamW's decay of the mean square.", least=0, below=1, affects="training", gives_way=True
+    )
+    adam_epsilon: float = option(
+        1e-8, "What AdamW adds to its denominator.", least=0, affects="training", gives_way=True
+    )
     weight_decay: float = option(
         0.0, "Applies to matrices, not to biases and norms.", least=0, affects="training"
     )
@@ -161,6 +170,12 @@ class OptimizingFlags:
         least=1,
         affects="training",
         in_eval=True,
+        gives_way=True,
+    )
+    freeze: list[str] | None = option(
+        None,
+        "Don't train parameters whose names start with one of these.",
+        affects="training",
         gives_way=True,
     )
     lora: bool = option(False, "Train low-rank adapters instead of all weights.", affects="training")
@@ -199,7 +214,14 @@ class RunningFlags:
         10, "Log every this many steps, and the first and the last.", least=1, affects="output"
     )
     eval_steps: int | None = option(
-        None, "Evaluate every this many steps. Unset: at the end.", least=1, affects="scores", in_eval=False
+        None, "Evaluate every this many steps.", least=1, affects="scores", in_eval=False
+    )
+    eval_strategy: Literal["no", "steps", "epoch"] | None = option(
+        None,
+        "When to evaluate, besides at the end. Unset: by --eval_steps, or each epoch if the best is kept.",
+        affects="scores",
+        in_eval=False,
+        gives_way=True,
     )
     save_steps: int | None = option(None, "Steps between checkpoints.", least=1, affects="output")
     save_minutes: float = option(10, "Minutes between checkpoints; 0 for never.", least=0, affects="output")
@@ -259,6 +281,9 @@ class Config(
     options: dict[str, Any] = field(default_factory=dict)
     """This task's own among them."""
 
+    task_class: Any = None
+    """What `task` names, as it was when the flags were read."""
+
     known: dict[str, About] = field(default_factory=SHARED_FLAGS.copy)
     inherited: frozenset[str] = frozenset()
     """The flags that were taken from a run folder, and not given this time."""
@@ -266,6 +291,16 @@ class Config(
     @property
     def keeps_best(self) -> bool:
         return self.load_best_model_at_end or self.early_stopping_patience is not None
+
+    @property
+    def evaluates(self) -> str:
+        """The --eval_strategy in effect."""
+        return self.eval_strategy or ("steps" if self.eval_steps else "epoch" if self.keeps_best else "no")
+
+    def evaluates_after(self, step: int, ends_epoch: bool) -> bool:
+        if self.evaluates == "steps":
+            return step % (self.eval_steps or self.logging_steps) == 0
+        return self.evaluates == "epoch" and ends_epoch
 
     def flat(self, wanted: Callable[[About], object] = lambda flag: True) -> dict[str, Any]:
         """The settings by flag, as config.yaml holds them."""

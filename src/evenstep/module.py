@@ -3,6 +3,8 @@
 train.py's `model(inputs, size)` is `TaskModule.forward`, which calls the task's `forward` and `loss`.
 """
 
+import re
+from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -17,7 +19,7 @@ from evenstep.dependence import find_dependence
 from evenstep.distributed.backend import Backend
 from evenstep.distributed.gathering import from_everyone
 from evenstep.distributed.process import is_on
-from evenstep.errors import UserError
+from evenstep.errors import UserError, listing
 from evenstep.fast.frozen import computing_in_float32
 from evenstep.layers import batch_norms, normalize_any_batch, set_dropout
 from evenstep.storage import model_source
@@ -118,6 +120,23 @@ def build_on_cpu(task: Task) -> TaskModule:
         norm.forward = partial(normalize_any_batch, norm, norm.forward)  # type: ignore[method-assign]
     if task.config.model:
         task.restore(model, Path(model_source(task.config.model)))
+    freeze(model, task.config.freeze or ())
     if task.config.dropout is not None:
         set_dropout(model, task.config.dropout)
     return TaskModule(task, model)
+
+
+def freeze(model: nn.Module, prefixes: Sequence[str]) -> None:
+    """A prefix doesn't end inside a number, so `layer.1` leaves `layer.10` alone."""
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    for prefix in prefixes:
+        start = re.compile(
+            rf"(base_model\.model\.)?{re.escape(prefix)}(?!(?<=\d)\d)"
+        )  # as peft wraps it, too
+        if not (names := list(filter(start.match, weights))):
+            known = dict.fromkeys(".".join(name.split(".")[: prefix.count(".") + 2]) for name in weights)
+            raise UserError(
+                f"--freeze {prefix} starts no parameter's name. They start with {listing(known)}."
+            )
+        for name in names:
+            weights[name].requires_grad_(False)

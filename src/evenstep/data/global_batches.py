@@ -24,6 +24,7 @@ class GlobalBatch:
     position: dict[str, Any] | None = None
     """Where a stream goes on after this batch. Other data needs only the step."""
 
+    ends_epoch: bool = False
     is_last: bool = False
 
     @property
@@ -48,12 +49,15 @@ def global_batches(examples: Examples, config: Config, first_step: int) -> Itera
 
 
 def up_to(steps: int | None, batches: Iterator[GlobalBatch]) -> Iterator[GlobalBatch]:
-    """At most `steps` batches, with the last one marked."""
+    """At most `steps` batches, with the last one marked, and the last of each epoch before it."""
     batches = islice(batches, steps)
     current = next(batches, None)
     while current is not None:
         following = next(batches, None)
-        yield current if following is not None else replace(current, is_last=True)
+        if following is None:
+            yield replace(current, is_last=True)
+        else:
+            yield replace(current, ends_epoch=following.epoch != current.epoch)
         current = following
 
 

@@ -1,9 +1,9 @@
 """From the data flags to a training and an evaluation split, encoded and cached."""
 
-import inspect
 import logging
 import math
 import runpy
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from functools import cache
@@ -124,7 +124,7 @@ def read_through_cache(task: Task, source: Source) -> Rows:
     # There is no telling what a task's own reader reads, so its rows are never reused.
     content = signature(source) if type(task).read is Task.read else None
     regrouping = None if type(task).regroup is Task.regroup else task.cache_key()
-    stored = cached(content and digest("rows", content, asdict(source), task_key(task), regrouping), make)
+    stored = cached(content and key_for(task, "rows", content, asdict(source), regrouping), make)
     return Rows(stored, stored.summary["digest"], has_gaps=stored.summary["skipped"] > 0)
 
 
@@ -147,6 +147,7 @@ def hold_out(rows: Rows, config: Config) -> tuple[np.ndarray, np.ndarray]:
 def load_splits(task: Task, accelerator: Accelerator | None = None) -> tuple[Split, Split | None]:
     """The training split, and the evaluation split if there is one. A lone process needs no accelerator."""
     on_main(accelerator, lambda: load_metrics(task.config))
+    refuse_idle_reading_flags(task)
     rows = load_rows(task, make_source(task, "train"))
     # A saved model keeps its state, because its weights were trained with that vocabulary.
     if task.always_fits or not task.state:
@@ -160,6 +161,8 @@ def load_splits(task: Task, accelerator: Accelerator | None = None) -> tuple[Spl
     train = encode(task, rows, "train")
     if task.config.streaming:
         train = replace(train, stream=Stream(task, make_source(task, "train"), frozenset(held.tolist())))
+    if task.config.keeps_best and not eval_rows.rows:
+        raise UserError("The best model is chosen by evaluating: give --eval_data, or raise --eval_share.")
     refuse_different_data(accelerator, rows, eval_rows)
     return train, encode(task, eval_rows, "eval") if eval_rows.rows else None
 
@@ -168,6 +171,7 @@ def load_eval_split(task: Task, accelerator: Accelerator) -> Split:
     """For eval.py: --eval_data or, for a run that held rows out, those same rows."""
     config, rows = task.config, None
     on_main(accelerator, lambda: load_metrics(config))
+    refuse_idle_reading_flags(task)
     if config.eval_data:
         rows = load_rows(task, make_source(task, "eval", needs_labels=False))
     elif config.train_data or "train_data" in config.inherited:
@@ -185,6 +189,23 @@ def load_metrics(config: Config) -> None:
         metric(name)
 
 
+def refuse_idle_reading_flags(task: Task) -> None:
+    """They tell of data that the user meant to give, so the bundled sample must not stand in for it."""
+    config = task.config
+    has = {
+        "train": config.train_data or not (task.sample or "").startswith("sample:"),
+        "eval": config.eval_data,
+    }
+    for name in ("train_targets", *(flag.name for flag in fields(ReadingFlags))):
+        roles = [role for role in has if name.startswith(role)] or list(has)
+        if (
+            getattr(config, name) is not None
+            and name not in config.inherited
+            and not any(map(has.get, roles))
+        ):
+            raise UserError(f"--{name} says how to read data, but there is none: give --{roles[0]}_data too.")
+
+
 def refuse_different_data(accelerator: Accelerator | None, *splits: Rows) -> None:
     if len(set(from_everyone(accelerator, tuple(split.digest for split in splits)))) > 1:
         raise UserError(
@@ -196,7 +217,7 @@ def refuse_different_data(accelerator: Accelerator | None, *splits: Rows) -> Non
 def encode(task: Task, rows: Rows, role: Role) -> Split:
     if isinstance(rows.rows, Stored):
         file = rows.rows[0].get("_file")
-        key = digest("examples", rows.digest, file, task_key(task), task.cache_key(), task.state)
+        key = key_for(task, "examples", rows.digest, file, task.cache_key(), task.state)
         stored = cached(key, lambda summary: encode_rows(rows.rows, task.encode_many))
         examples = Examples(stored, stored.numbers) if len(stored) else Examples.of([])
     else:
@@ -217,17 +238,21 @@ def encode(task: Task, rows: Rows, role: Role) -> Split:
     return Split(rows.rows, rows.digest, rows.has_gaps, examples)
 
 
-def task_key(task: Task) -> str:
-    """Everything but the rows that decides what is read and encoded."""
+def key_for(task: Task, *content: Any) -> str | None:
+    """The cache's key for what this task makes of `content`."""
     config = task.config
+    if not type(task).__module__.startswith("evenstep"):  # a class given to `run` may depend on any variable
+        return None
     # A user's task may read any flag, whatever that flag says it affects.
     flags = config.flat(lambda flag: flag.affects == "examples" or ":" in config.task) | {"output_dir": None}
-    files = [Path(inspect.getfile(kind)) for kind in type(task).__mro__ if issubclass(kind, Task)]
-    folders = {PACKAGE / "data", PACKAGE / "readers", *(file.parent for file in files)}
-    return digest(type(task).__name__, flags, sorted(map(code_digest, folders)))
+    return digest(type(task).__name__, flags, code_digest(type(task)), *content)
 
 
 @cache
-def code_digest(folder: Path) -> str:
+def code_digest(kind: type) -> str:
     """People edit this code, and must not get examples that its old version made. The loops encode none."""
-    return digest(sorted(path for path in folder.glob("*.py") if path.name not in ("train.py", "eval.py")))
+    modules = [sys.modules.get(base.__module__) for base in kind.__mro__ if issubclass(base, Task)]
+    files = [Path(file) for module in modules if (file := getattr(module, "__file__", None))]
+    folders = {PACKAGE / "data", PACKAGE / "readers", *(file.parent for file in files)}
+    paths = (path for folder in folders for path in folder.glob("*.py"))
+    return digest(sorted(digest(path) for path in paths if path.name not in ("train.py", "eval.py")))

@@ -19,7 +19,7 @@ from typing import NoReturn, TextIO
 
 import psutil
 
-from evenstep.distributed.signals import STOP_SIGNALS
+from evenstep.distributed.signals import restoring_signals
 from evenstep.errors import Stopped, UserError, is_out_of_memory, printable
 
 # Set on import, because the libraries may read them only once. A user's own value is kept.
@@ -116,12 +116,6 @@ def end_with_launcher() -> None:
 @contextmanager
 def clean_exit() -> Iterator[None]:
     """Turn an error into one message and an exit status, and never leave the other processes waiting."""
-    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
-
-    def restore_signals() -> None:
-        for number, handler in handlers.items():
-            with suppress(ValueError, TypeError):
-                signal.signal(number, handler)
 
     def report(message: str, status: int) -> NoReturn:
         print(printable(message), file=error_stream(), flush=True)
@@ -130,32 +124,31 @@ def clean_exit() -> Iterator[None]:
     end_with_launcher()
     if isinstance(sys.stdout, io.TextIOWrapper):  # piped on Windows, it can't encode most scripts
         sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        yield
-    except UserError as error:
-        if local_rank() > 0:
-            # Most are raised by all processes. Once local rank 0 has reported it, the launcher ends the rest.
-            restore_signals()
-            time.sleep(PATIENCE)
-        report(f"Error: {error}", 2)
-    except (Stopped, KeyboardInterrupt) as error:
-        stop = error if isinstance(error, Stopped) else Stopped(INTERRUPTED, 128 + signal.SIGINT)
-        if local_rank() > 0:
-            restore_signals()
-            time.sleep(2)  # all processes stop together, and the first one says why
-            leave(stop.status)
-        report(str(stop), stop.status)
-    except Exception as error:
-        if is_out_of_memory(error):
-            report(f"Error: {OUT_OF_MEMORY}\n{error}", 1)
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            report(f"Error: {error}. Free some space, then run again with --resume.", 1)
-        if not has_peers():
-            raise
-        traceback.print_exc()
-        leave(1)
-    finally:
-        restore_signals()
+    with restoring_signals() as restore_signals:
+        try:
+            yield
+        except UserError as error:
+            if local_rank() > 0:
+                # Most are raised by all. Once local rank 0 has reported it, the launcher ends the rest.
+                restore_signals()
+                time.sleep(PATIENCE)
+            report(f"Error: {error}", 2)
+        except (Stopped, KeyboardInterrupt) as error:
+            stop = error if isinstance(error, Stopped) else Stopped(INTERRUPTED, 128 + signal.SIGINT)
+            if local_rank() > 0:
+                restore_signals()
+                time.sleep(2)  # all processes stop together, and the first one says why
+                leave(stop.status)
+            report(str(stop), stop.status)
+        except Exception as error:
+            if is_out_of_memory(error):
+                report(f"Error: {OUT_OF_MEMORY}\n{error}", 1)
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                report(f"Error: {error}. Free some space, then run again with --resume.", 1)
+            if not has_peers():
+                raise
+            traceback.print_exc()
+            leave(1)
 
 
 def leave(status: int) -> NoReturn:

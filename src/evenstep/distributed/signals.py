@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 logger = logging.getLogger(__name__)
@@ -58,6 +58,22 @@ def catching_signals() -> Iterator[StopRequest]:
     listeners.remove(note)
     for number, handler in before.items():
         signal.signal(number, handler)
+
+
+@contextmanager
+def restoring_signals() -> Iterator[Callable[[], None]]:
+    """Put the handlers back at the end, also after an error. Yields a function that does so earlier."""
+    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+
+    def restore() -> None:
+        for number, handler in handlers.items():
+            with suppress(ValueError, TypeError):
+                signal.signal(number, handler)
+
+    try:
+        yield restore
+    finally:
+        restore()
 
 
 def relay(number: int, frame: object) -> None:

@@ -4,6 +4,7 @@ import json
 import platform
 import shutil
 from contextlib import suppress
+from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,22 @@ from evenstep.reporting.evaluation import Evaluation
 from evenstep.reporting.report import write_report
 from evenstep.run_folder.log import finite_or_null
 from evenstep.tasks.base import Task
+
+
+@dataclass(frozen=True)
+class Result:
+    """What `run` returns, on every process."""
+
+    metrics: dict[str, Any]
+    """As in metrics.json. Empty if no labelled row was evaluated."""
+
+    folder: Path | None
+    """None after --check, which writes nothing."""
+
+    @staticmethod
+    def of(folder: Path) -> "Result":
+        file = folder / "metrics.json"
+        return Result(json.loads(file.read_bytes()) if file.exists() else {}, folder.absolute())
 
 
 def versions() -> dict[str, str]:

@@ -31,7 +31,7 @@ from evenstep.run_folder.creating import lock, make_folder, refuse_if_taken
 from evenstep.run_folder.log import Log, tracker_names
 from evenstep.run_folder.named_state import is_schedule, take_apart
 from evenstep.run_folder.progress import Progress
-from evenstep.run_folder.results import save_model, versions, write_results
+from evenstep.run_folder.results import Result, save_model, versions, write_results
 from evenstep.run_folder.resuming import compare_runs
 from evenstep.tasks.base import Task
 
@@ -133,7 +133,7 @@ class RunFolder:
     def log_evaluation(self, step: int, metrics: dict[str, float]) -> None:
         if self.log:
             self.log.write({"step": step} | {f"eval_{name}": value for name, value in metrics.items()})
-        if self.config.eval_steps:
+        if self.config.evaluates != "no":
             logger.info(f"Step {step}: evaluation {describe_metrics(metrics)}")
 
     def is_time_to_save(self) -> bool:
@@ -178,3 +178,6 @@ class RunFolder:
             written = write_results(self.folder, self.task, evaluation, self.log.entries)
             storage.write_json(self.folder / "run.json", self.summary | {"finished": True})
             show_end(metrics, self.folder, ["model/", *written, "log.jsonl"], trained=True)
+
+    def result(self) -> Result:
+        return on_main(self.accelerator, lambda: Result.of(self.folder))

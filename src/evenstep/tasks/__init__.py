@@ -1,7 +1,7 @@
 """Finds a task. The contract is in base.py; any other file here is the built-in task of that name."""
 
 import ast
-import importlib.util
+import importlib
 import inspect
 import logging
 import sys
@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from evenstep import storage
 from evenstep.config import Config, option
 from evenstep.errors import UserError
+from evenstep.task_files import import_file
 
 if TYPE_CHECKING:
     from evenstep.tasks.base import Task
@@ -24,12 +25,13 @@ BUILT_IN_TASKS = {
     for path in sorted(Path(__file__).parent.glob("[a-z]*.py"))
     if path.stem != "base" and path.stem.isidentifier()
 }
+NO_FILE = "<python>"
 NoOptions = make_dataclass("NoOptions", [])
 DEFAULT_TASK = min(BUILT_IN_TASKS, key=lambda name: name != "text-classification", default="")
 
 
 def make_task(config: Config) -> "Task":
-    task = task_class(config.task)(config)
+    task = (config.task_class or task_class(config.task))(config)
     task.state = storage.read_model_notes(config.model).get("state", {})
     folder = Path(config.output_dir or "")
     if config.resume and storage.saved_steps(folder / "checkpoints"):
@@ -41,7 +43,7 @@ def make_task(config: Config) -> "Task":
     if config.lora and not getattr(task, "lora_task_type", None):
         raise UserError(f"--lora is for the built-in text tasks, not for {config.task}: leave it out.")
     for owner in BUILT_IN_TASKS if config.task in BUILT_IN_TASKS else ():
-        for flag in fields(task_options(owner)):
+        for flag in fields(built_in_options(owner)):
             is_set = config.task_flags.get(flag.name) not in (None, flag.default)
             if is_set and flag.name not in config.options:
                 logger.warning(f"--{flag.name} is for {owner}, and {config.task} ignores it.")
@@ -49,6 +51,7 @@ def make_task(config: Config) -> "Task":
 
 
 def task_class(task: str) -> Any:
+    """A user's file is read afresh at each call, so that an edit counts in a notebook's next run."""
     file, _, name = task.rpartition(":")
     if task in BUILT_IN_TASKS:
         module = importlib.import_module(f"{__name__}.{BUILT_IN_TASKS[task].stem}")
@@ -56,6 +59,11 @@ def task_class(task: str) -> Any:
         if not own:
             raise UserError(f"{module.__file__} defines no task. Shared code goes in tasks/shared/.")
         return own[-1]
+    if file == NO_FILE:
+        raise UserError(
+            f"The task {name} was defined in a notebook or a function, where it can't be found again. "
+            f"Pass it once more: run(task={name}, ...)."
+        )
     if not file.endswith(".py"):
         names = ", ".join(BUILT_IN_TASKS)
         raise UserError(f"There is no task {task!r}. --task takes {names} or file.py:Class.")
@@ -64,21 +72,44 @@ def task_class(task: str) -> Any:
     return found
 
 
+def name_of(kind: type) -> str:
+    """What a run folder calls a task that was given as a class."""
+    if not is_task(kind):
+        raise UserError(f"{kind.__name__} must derive from evenstep.Task or evenstep.DatasetTask.")
+    module = sys.modules.get(kind.__module__)
+    file = Path(getattr(module, "__file__", None) or "")
+    if file.suffix != ".py" or not file.is_file() or getattr(module, kind.__qualname__, None) is not kind:
+        return f"{NO_FILE}:{kind.__name__}"
+    built_in = (name for name, path in BUILT_IN_TASKS.items() if path == file and task_class(name) is kind)
+    return next(built_in, f"{file}:{kind.__name__}")
+
+
+def __getattr__(name: str) -> Any:
+    """`from evenstep.tasks import TextClassification`, without --help having to import it."""
+    if name == "TextTask":
+        return importlib.import_module(f"{__name__}.shared.text").TextTask
+    for kind in map(task_class, BUILT_IN_TASKS if name[0].isupper() else ()):
+        if kind.__name__ == name:
+            return kind
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
 def is_task(value: Any) -> bool:
     from evenstep.tasks.base import Task  # only now, since it imports torch
 
     return isinstance(value, type) and issubclass(value, Task)
 
 
-def task_options(task: str) -> Any:
-    """The dataclass of a task's own flags."""
-    return (task in BUILT_IN_TASKS and options_in(BUILT_IN_TASKS[task])) or options_of(task_class(task))
+def built_in_options(task: str) -> Any:
+    """The dataclass of a built-in task's own flags, found without importing the task if that can be done."""
+    return options_in(BUILT_IN_TASKS[task]) or options_of(task_class(task)) if task else NoOptions
 
 
 def options_of(task: Any) -> Any:
-    if task.Options is not None and not is_dataclass(task.Options):
+    options = getattr(task, "Options", None)
+    if options is not None and not is_dataclass(options):
         raise UserError(f"`Options` of {task.__name__} must be a dataclass: put @dataclass above it.")
-    return task.Options or NoOptions
+    return options or NoOptions
 
 
 @cache
@@ -92,20 +123,3 @@ def options_in(path: Path) -> Any:
             except NameError:
                 return None
     return names["Options"] if is_dataclass(names["Options"]) else None
-
-
-def import_file(path: Path) -> Any:
-    if not path.is_file():
-        raise UserError(f"The task file {path} doesn't exist. Give its path as --task path/to/file.py:Class.")
-    path, name = path.resolve(), f"evenstep_task_{path.stem}"
-    if getattr(sys.modules.get(name), "__file__", None) != str(path):
-        sys.path.append(str(path.parent))  # so that it can import its neighbours
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec and spec.loader
-        sys.modules[name] = module = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(module)
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]

@@ -1,0 +1,51 @@
+"""Importing a user's task file, as it is now on disk."""
+
+import importlib
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from evenstep.errors import UserError
+
+PREFIX = "evenstep_task_"
+
+importing: list[Path] = []
+neighbours: set[str] = set()
+"""The modules that task files have imported from their own folders. They are read afresh too."""
+
+
+def import_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise UserError(f"The task file {path} doesn't exist. Give its path as --task path/to/file.py:Class.")
+    path = path.resolve()
+    while neighbours:
+        sys.modules.pop(neighbours.pop(), None)
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    importlib.invalidate_caches()
+    module = sys.modules[PREFIX + path.stem] = ModuleType(PREFIX + path.stem)
+    module.__file__, before = str(path), set(sys.modules)
+    # Python takes cached bytecode for current if an edit keeps a file's size and its second.
+    wrote_none, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    importing.append(path)
+    try:
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    finally:
+        importing.pop()
+        sys.dont_write_bytecode = wrote_none
+        neighbours.update(name for name in sys.modules.keys() - before if is_beside(path, name))
+    return module
+
+
+def is_beside(path: Path, module: str) -> bool:
+    top = path.with_name(module.partition(".")[0])
+    file = Path(vars(sys.modules[module] or object).get("__file__") or "")
+    return file == top.with_suffix(".py") or top in file.parents
+
+
+def refuse_run_on_import() -> None:
+    if importing:
+        raise UserError(
+            f"{importing[-1]} starts a run when it is imported to find its task. "
+            'Put that call under `if __name__ == "__main__":`.'
+        )
