@@ -28,7 +28,7 @@ from evenstep.distributed.gathering import from_everyone, on_main
 from evenstep.distributed.launching import Launch
 from evenstep.distributed.process import clean_exit
 from evenstep.fast.host import return_freed_memory
-from evenstep.module import Losses, TaskModule, build_module
+from evenstep.module import Losses, TaskModule, build_module, by_example
 from evenstep.reporting.evaluation import Evaluation
 from evenstep.reporting.overview import show_end, show_speed, show_start
 from evenstep.reporting.terminal import Bar, show_messages
@@ -101,7 +101,8 @@ def evaluate(module: TaskModule, split: Split, accelerator: Accelerator, backend
             by_process = from_everyone(accelerator, (predictions, sum(share.tokens)))
 
             if accelerator.is_main_process:
-                evaluation.add(ids[real], {name: losses[name][real] for name in losses}, by_process)
+                losses = {name: loss[real] for name, loss in losses.items()}
+                evaluation.add(share.global_batch, ids[real], losses, by_process)
             bar.advance(len(share.global_batch.examples))
     return_freed_memory()
     evaluation.metrics = on_main(accelerator, lambda: evaluation.summarize(task))
@@ -121,11 +122,12 @@ def score(model: nn.Module, share: Share, backend: Backend) -> tuple[Tensor, Los
     outputs = send_to_device(outputs, "cpu")  # only now does the host wait for the device
 
     ids = [number for micro in share.micro_batches for number in micro.ids]
-    predicted = [one for _, predictions in outputs for one in predictions.tolist()]
+    predicted = [one for _, predictions in outputs for one in by_example(predictions)]
     # A task may leave a named loss out of some batches, but all processes must gather the same ones.
     names = from_everyone(backend.accelerator, [name for named, _ in outputs for name in named])
+    absent = [torch.zeros(len(micro.ids)) for micro in share.micro_batches]
     losses = {
-        name: torch.cat([named.get(name, torch.zeros(len(predictions))) for named, predictions in outputs])
+        name: torch.cat([named.get(name, zeros) for (named, _), zeros in zip(outputs, absent)])
         for name in dict.fromkeys(sum(names, []))
     }
     return torch.tensor(ids), losses, dict(zip(ids, predicted))

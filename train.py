@@ -41,6 +41,7 @@ from evenstep.distributed.signals import catching_signals, restoring_signals
 from evenstep.errors import UserError
 from evenstep.layers import remember_buffers, train_mode
 from evenstep.module import all_reduce_gradients, build_module
+from evenstep.optimizing import own_optimizer, own_scheduler
 from evenstep.reporting.overview import show_start
 from evenstep.reporting.terminal import Bar, show_messages
 from evenstep.run_folder.results import Result
@@ -83,7 +84,7 @@ def launch(config: Config) -> Result:
         return train(config, accelerator, job.backend_for(accelerator))
 
 
-def make_optimizer(model: nn.Module, config: Config, fused: bool) -> Optimizer:
+def make_optimizer(model: nn.Module, config: Config, backend: Backend) -> Optimizer:
     """A group's `lr` is its peak rate, which the scheduler multiplies."""
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     if not trained:
@@ -95,7 +96,7 @@ def make_optimizer(model: nn.Module, config: Config, fused: bool) -> Optimizer:
     if config.optim == "sgd":
         return torch.optim.SGD(groups, lr=config.learning_rate)
     adam: dict[str, Any] = {"betas": (config.adam_beta1, config.adam_beta2), "eps": config.adam_epsilon}
-    return torch.optim.AdamW(groups, lr=config.learning_rate, fused=fused or None, **adam)
+    return torch.optim.AdamW(groups, lr=config.learning_rate, fused=backend.fuses_optimizer or None, **adam)
 
 
 def make_scheduler(optimizer: Optimizer, config: Config, total_steps: int | None) -> LRScheduler:
@@ -112,8 +113,9 @@ def train(config: Config, accelerator: Accelerator, backend: Backend) -> Result:
 
     # `module` is the task's model and loss together. `model` is the same, wrapped for DDP or FSDP.
     module = build_module(task, backend, train_split, eval_split)
-    optimizer = make_optimizer(module.model, config, backend.fuses_optimizer)
-    scheduler = make_scheduler(optimizer, config, total_steps)
+    # A task may have `build_optimizer` and `build_scheduler` of its own.
+    optimizer = own_optimizer(task, module.model) or make_optimizer(module.model, config, backend)
+    scheduler = own_scheduler(task, optimizer, total_steps) or make_scheduler(optimizer, config, total_steps)
     model, optimizer, scheduler = accelerator.prepare(module, optimizer, scheduler)
     backend.check_prepared(model)
     # The loader isn't prepared: it already gives each process its share of a batch, and repeats no example.
@@ -238,7 +240,7 @@ def accumulate(
     config = backend.config
     seed_from(config.seed, step, accelerator.process_index)  # each process has its own dropout masks
     # The all-reduce averages over the processes, so multiply by their number to get the sum.
-    scale = accelerator.num_processes / share.global_batch.target_count
+    scale = accelerator.num_processes / (share.global_batch.target_count or 1)
     totals: dict[str, Tensor] = {}
     for micro in share.micro_batches:
         if config.virtual_devices:  # each group starts as if it had a device to itself

@@ -12,6 +12,7 @@ from evenstep.flags import read_config
 from evenstep.layers import train_mode
 from evenstep.module import build_on_cpu
 from evenstep.tasks import make_task
+from evenstep.tasks.shared.overriding import overrides
 from tests.support import faults
 from tests.support.jobs import EXACT, assert_same_predictions, assert_same_run
 from tests.support.launch import evaluate, train
@@ -44,7 +45,10 @@ def test_one_process_matches_a_plain_torch_loop(job, alone):
     for line, (epoch, batch) in zip(alone.steps, batches):
         loaded = [task.load(examples.data[i], np.random.default_rng([42, epoch, i])) for i in batch]
         sums = [sum(module(task.collate([data], None), 1).values()) for data in loaded]
-        loss = torch.cat(sums).sum() / examples.targets[batch].sum()
+        counts = (
+            map(task.count_targets, loaded) if overrides(task, "count_targets") else examples.targets[batch]
+        )
+        loss = torch.cat(sums).sum() / sum(counts)
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(module.parameters(), 1.0)
         optimizer.step()

@@ -1,6 +1,6 @@
 """evenstep: the hardware changes how long a run takes, not what it computes.
 
-The names below, `evenstep.train.main`, `evenstep.eval.main` and the flags are the public surface.
+docs/architecture.md lists the public surface: chiefly the names below, `main`, `run` and the flags.
 """
 
 from importlib import import_module
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
-__all__ = ["Column", "Example", "Row", "Source", "Task", "UserError", "gather_mean", "option"]
+__all__ = ["Column", "DatasetTask", "Example", "Row", "Source", "Task", "UserError", "gather_mean", "option"]
 
 # evenstep.train and evenstep.eval are the two scripts at the root of a checkout. A wheel has them here.
 if not Path(__file__).with_name("train.py").exists():
@@ -20,9 +20,11 @@ if TYPE_CHECKING:
     from evenstep.errors import UserError
     from evenstep.readers import Column, Row, Source
     from evenstep.tasks.base import Example, Task
+    from evenstep.tasks.shared.dataset_task import DatasetTask
 
 _HOMES = {
     "Column": "readers",
+    "DatasetTask": "tasks.shared.dataset_task",
     "Example": "tasks.base",
     "Row": "readers",
     "Source": "readers",

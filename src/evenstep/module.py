@@ -42,8 +42,9 @@ class TaskModule(nn.Module):
             return self.losses(batch, size)
         output, losses = self.run(batch, size)
         predictions = self.task.predict(self.model, output, batch)
-        refuse_other_shape(predictions, size, "predict")
-        return losses, predictions.detach()
+        for value in predictions.values() if isinstance(predictions, dict) else [predictions]:
+            refuse_other_shape(value, size, "predict")
+        return losses, predictions
 
     def losses(self, batch: Batch, size: int) -> Losses:
         return self.run(batch, size)[1]
@@ -69,6 +70,13 @@ def named(loss: Tensor | Losses, size: int) -> Losses:
     for value in losses.values():
         refuse_other_shape(value, size, "loss")
     return {name: value.float() for name, value in losses.items()}
+
+
+def by_example(predictions: Tensor | dict[str, Tensor]) -> list[Any]:
+    """What a task's `predict` returned, as plain values."""
+    if isinstance(predictions, Tensor):
+        return predictions.tolist()
+    return [dict(zip(predictions, values)) for values in zip(*map(Tensor.tolist, predictions.values()))]
 
 
 def refuse_other_shape(value: Any, size: int, method: str) -> None:

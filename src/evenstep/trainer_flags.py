@@ -70,7 +70,8 @@ def respell(script: str, flags: Flags, own: Collection[str]) -> Flags:
         raise UserError("eval.py trains nothing: give this command to train.py, or leave out --do_train.")
     if script == "train" and not trains and theirs.keys() & {"do_train", "do_eval"}:
         raise UserError("Without --do_train, Trainer only evaluates. Add it, or give the command to eval.py.")
-    ours, origins = {}, {}
+    ours: Flags = {}
+    origins: dict[str, str] = {}
     for name, value in flags.items():
         meant = SPELLINGS[name](value) if name in theirs else {name: value}
         if name == "dataset_name" and flags.keys() & {"eval_data", "validation_file", "eval_share"}:

@@ -53,7 +53,7 @@ class Classifier(TextTask):
     layouts = [(text_column(*TEXT_NAMES), Column("text_pair", flag="text_pair_column", optional=True), LABEL)]
     auto_class, metrics, report_kind = "AutoModelForSequenceClassification", ("accuracy", "f1"), "classes"
 
-    def fit(self, rows):
+    def survey(self, rows):
         return fit_classes(rows, self.config, self.model_config)
 
     @cached_property
@@ -79,7 +79,7 @@ class Classifier(TextTask):
         return functional.cross_entropy(output.float(), batch["labels"], reduction="none")
 
     def predict(self, model, output, batch):
-        return output.argmax(dim=1)
+        return self.classes.predict(output)
 
     def decode(self, row, predicted):
         return self.classes.decode(row, predicted[0])

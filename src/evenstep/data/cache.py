@@ -1,5 +1,6 @@
 """Rows and examples on disk, in `datasets`' cache: made by one process, memory-mapped by all."""
 
+import io
 import json
 import logging
 import pickle
@@ -17,6 +18,7 @@ import datasets
 import numpy as np
 import pyarrow as pa
 from filelock import FileLock
+from torch import Tensor
 
 from evenstep.storage import write_json, written_aside
 
@@ -81,10 +83,24 @@ def write_entries(path: Path, make: Callable[[dict[str, Any]], Iterable[Entry]])
         pa.ipc.new_stream(file, schema) as writer,
     ):
         for chunk in chunks(make(summary), CHUNK):
-            columns = [[pickle.dumps(value) for value, _ in chunk], [numbers for _, numbers in chunk]]
+            columns = [[pickled(value) for value, _ in chunk], [numbers for _, numbers in chunk]]
             writer.write_batch(pa.record_batch(columns, schema=schema))
     messages = [(record.levelno, record.getMessage()) for record in records]
     write_json(path.with_suffix(".json"), {"summary": summary, "messages": messages})
+
+
+class Compact(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """A slice of a tensor would be pickled with all of that tensor."""
+        is_slice = (
+            type(value) is Tensor and not value.is_sparse and value.untyped_storage().nbytes() > value.nbytes
+        )
+        return value.clone().__reduce_ex__(pickle.DEFAULT_PROTOCOL) if is_slice else NotImplemented
+
+
+def pickled(value: Any) -> bytes:
+    Compact(file := io.BytesIO()).dump(value)
+    return file.getvalue()
 
 
 def read_entries(path: Path) -> Stored:

@@ -2,9 +2,8 @@
 
 import copy
 import pickle
-import random
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,12 +13,15 @@ from accelerate import Accelerator
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from evenstep.data.cache import pickled
 from evenstep.distributed.process import local_processes
 from evenstep.distributed.signals import obey_only_parent
 from evenstep.errors import UserError
 from evenstep.fast.host import usable_cores
+from evenstep.task_files import PREFIX
 from evenstep.tasks import task_class
-from evenstep.tasks.base import Data, Task
+from evenstep.tasks.base import Data, Task, seed_host
+from evenstep.tasks.shared.overriding import overrides
 
 
 class MicroBatch(NamedTuple):
@@ -37,6 +39,9 @@ class MicroBatch(NamedTuple):
 
     syncs: bool = False
     """Whether the processes reduce their gradients in its backward pass."""
+
+    targets: Sequence[float] = ()
+    """Each member's, where the task counts them only as it loads them."""
 
     @property
     def group(self) -> int:
@@ -70,7 +75,8 @@ class Collator(Dataset):
 
     def __reduce__(self) -> tuple:
         """On macOS and Windows a worker starts afresh, and must import the task's file before the task."""
-        return unpickle_collator, (self.task.config.task, pickle.dumps(self.task))
+        from_file = type(self.task).__module__.startswith(PREFIX)
+        return unpickle_collator, (self.task.config.task if from_file else None, pickle.dumps(self.task))
 
     def __getitem__(self, planned: list[MicroBatch]) -> list[MicroBatch] | UserError:
         try:
@@ -82,25 +88,20 @@ class Collator(Dataset):
         """In training, an example comes with the key of its random numbers: seed, epoch and id."""
         if key := examples[0][1]:
             seed_host(key)
-        augments = key and type(self.task).load is not Task.load
+        augments = key and overrides(self.task, "load")
         loaded = [
             self.task.load(data, np.random.default_rng(k) if augments else None) for data, k in examples
         ]
+        if overrides(self.task, "count_targets"):
+            micro = micro._replace(targets=[self.task.count_targets(data) for data in loaded])
         # Filler is a copy of a real example, so that a task never has to tell the difference.
         inputs = self.task.collate(loaded + loaded[-1:] * (len(micro.ids) - len(loaded)), length)
         return micro._replace(inputs=inputs, tokens=self.task.packed_size(inputs) or micro.tokens)
 
 
-def seed_host(key: list[int]) -> None:
-    """For a task that draws from the global generators. `set_seed` would also touch the device."""
-    seed = int(np.random.SeedSequence(key).generate_state(1)[0])
-    np.random.seed(seed)
-    random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-
-
-def unpickle_collator(name: str, task: bytes) -> Collator:
-    task_class(name)
+def unpickle_collator(name: str | None, task: bytes) -> Collator:
+    if name:
+        task_class(name)
     return Collator(pickle.loads(task))
 
 
@@ -111,7 +112,7 @@ class ByValue:
     """
 
     def __init__(self, content: Any) -> None:
-        self.pickled = pickle.dumps(content)
+        self.pickled = pickled(content)
 
     def __reduce__(self) -> tuple:
         return pickle.loads, (self.pickled,)
@@ -123,7 +124,7 @@ def choose_workers(task: Task, accelerator: Accelerator) -> int:
     if sys.platform != "linux":  # elsewhere a worker starts afresh, and imports everything again
         return 0
     if accelerator.device.type == "cpu":  # the cores are busy, so only decoding is worth a worker
-        return int(type(task).load is not Task.load)
+        return int(overrides(task, "load"))
     return max(0, min(4, usable_cores() // local_processes(accelerator.num_processes) - 1))
 
 

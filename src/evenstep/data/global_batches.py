@@ -27,9 +27,21 @@ class GlobalBatch:
     ends_epoch: bool = False
     is_last: bool = False
 
+    counted: np.ndarray | None = None
+    """Each example's targets, where they were known only once it was loaded."""
+
     @property
-    def target_count(self) -> int:
-        return int(self.examples.targets.sum())
+    def targets(self) -> np.ndarray:
+        return self.examples.targets if self.counted is None else self.counted
+
+    @property
+    def target_count(self) -> float:
+        return whole_if_can_be(self.targets.sum())
+
+
+def whole_if_can_be(count: float) -> float:
+    """A count has a fraction only where classes have weights."""
+    return float(count) if count % 1 else int(count)
 
 
 def shuffled(size: int, *key: int) -> np.ndarray:

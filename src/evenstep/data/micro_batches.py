@@ -4,9 +4,10 @@ import logging
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
+import numpy as np
 from torch import nn
 
 from evenstep.data.collating import Collator, MicroBatch, choose_workers, raise_if_error
@@ -14,10 +15,11 @@ from evenstep.data.global_batches import GlobalBatch
 from evenstep.data.limits import avoids_padding, make_planner
 from evenstep.data.splits import Split
 from evenstep.distributed.backend import Backend
-from evenstep.distributed.gathering import from_everyone
+from evenstep.distributed.gathering import from_everyone, gather_numbers
 from evenstep.errors import UserError, is_out_of_memory
 from evenstep.planning import Cut, Kinds
 from evenstep.tasks.base import Task
+from evenstep.tasks.shared.overriding import overrides
 
 Result = TypeVar("Result")
 logger = logging.getLogger(__name__)
@@ -96,7 +98,7 @@ class Loader:
             batch, limit = waiting.popleft()
             if limit > self.planner.max_tokens:  # planned ahead, before memory ran out
                 micro_batches = self.cut_again(batch, micro_batches)
-            share = Share(batch, self.with_syncs(micro_batches), self)
+            share = Share(self.with_counts(batch, micro_batches), self.with_syncs(micro_batches), self)
             yield share
             self.most_tokens = max(self.most_tokens, *share.tokens)
 
@@ -106,6 +108,14 @@ class Loader:
     def kinds(self, batch: GlobalBatch) -> Kinds:
         """Where padding would change a result, only examples that need none may share a micro-batch."""
         return batch.examples.sizes() if self.avoids_padding else None
+
+    def with_counts(self, batch: GlobalBatch, micro_batches: list[MicroBatch]) -> GlobalBatch:
+        """Where only the process that loads an example can count its targets, it tells the others."""
+        if not overrides(self.collator.task, "count_targets"):
+            return batch
+        own = dict.fromkeys(map(str, range(len(batch.ids))), 0.0)
+        own |= {str(m): count for micro in micro_batches for m, count in zip(micro.members, micro.targets)}
+        return replace(batch, counted=np.sum(list(gather_numbers(self.accelerator, own).values()), axis=1))
 
     def with_syncs(self, micro_batches: list[MicroBatch]) -> list[MicroBatch]:
         """Mark the backward passes that reduce the gradients as they go, which hides the time for that.

@@ -1,5 +1,6 @@
 """From the data flags to a training and an evaluation split, encoded and cached."""
 
+import json
 import logging
 import math
 import runpy
@@ -24,6 +25,7 @@ from evenstep.errors import UserError
 from evenstep.readers import Row, Source, locate_row, signature
 from evenstep.storage import digest, written_aside
 from evenstep.tasks.base import Task, metric
+from evenstep.tasks.shared.overriding import overrides
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +72,7 @@ class Split(Rows):
 
 def make_source(task: Task, role: Role, *, needs_labels: bool = True) -> Source:
     config = task.config
-    path = config.train_data or task.sample if role == "train" else config.eval_data
+    path = config.train_data or task.sample if role == "train" else config.eval_data or task.eval_sample
     if path is None:
         raise UserError(f"This task has no sample of its own: give --{role}_data.")
     if path.startswith("sample:") and (script := PACKAGE / f"samples/{path[7:]}.py").is_file():
@@ -122,8 +124,8 @@ def read_through_cache(task: Task, source: Source) -> Rows:
         summary["skipped"] = getattr(reader, "skipped", 0)
 
     # There is no telling what a task's own reader reads, so its rows are never reused.
-    content = signature(source) if type(task).read is Task.read else None
-    regrouping = None if type(task).regroup is Task.regroup else task.cache_key()
+    content = None if overrides(task, "read") else signature(source)
+    regrouping = task.cache_key() if overrides(task, "regroup") else None
     stored = cached(content and key_for(task, "rows", content, asdict(source), regrouping), make)
     return Rows(stored, stored.summary["digest"], has_gaps=stored.summary["skipped"] > 0)
 
@@ -149,15 +151,14 @@ def load_splits(task: Task, accelerator: Accelerator | None = None) -> tuple[Spl
     on_main(accelerator, lambda: load_metrics(task.config))
     refuse_idle_reading_flags(task)
     rows = load_rows(task, make_source(task, "train"))
-    # A saved model keeps its state, because its weights were trained with that vocabulary.
-    if task.always_fits or not task.state:
-        task.state = on_main(accelerator, lambda: task.fit(rows.rows))
+    task.surveyed = on_main(accelerator, lambda: task.survey(rows.rows))
     held: np.ndarray = np.array([], dtype=int)
-    if task.config.eval_data:
+    if task.config.eval_data or task.eval_sample:
         eval_rows = load_rows(task, make_source(task, "eval"))
     else:
         kept, held = hold_out(rows, task.config)
         rows, eval_rows = rows.take(kept), rows.take(held)
+    task.state = on_main(accelerator, lambda: fitted_state(task, rows.rows))
     train = encode(task, rows, "train")
     if task.config.streaming:
         train = replace(train, stream=Stream(task, make_source(task, "train"), frozenset(held.tolist())))
@@ -167,12 +168,27 @@ def load_splits(task: Task, accelerator: Accelerator | None = None) -> tuple[Spl
     return train, encode(task, eval_rows, "eval") if eval_rows.rows else None
 
 
+def fitted_state(task: Task, rows: Sequence[Row]) -> dict[str, Any]:
+    """A saved model keeps its state, because its weights were trained with that vocabulary."""
+    state = task.state
+    if task.always_fits or not state:
+        task.state = dict(task.surveyed)  # `fit` may use the labels
+        state = task.fit(rows) or {}
+    try:
+        json.dumps(state)
+    except TypeError as error:
+        raise UserError(
+            f"What `fit` returns is saved as JSON. {error}: convert it, as with .tolist()."
+        ) from error
+    return task.surveyed | state if task.surveyed else state
+
+
 def load_eval_split(task: Task, accelerator: Accelerator) -> Split:
     """For eval.py: --eval_data or, for a run that held rows out, those same rows."""
     config, rows = task.config, None
     on_main(accelerator, lambda: load_metrics(config))
     refuse_idle_reading_flags(task)
-    if config.eval_data:
+    if config.eval_data or task.eval_sample:
         rows = load_rows(task, make_source(task, "eval", needs_labels=False))
     elif config.train_data or "train_data" in config.inherited:
         rows = load_rows(task, make_source(task, "train"))

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from evenstep.errors import UserError, listing
 from evenstep.readers.fields import Field, field_at, plain
 from evenstep.readers.source import Source
+
+Kind = Literal["text", "label", "words", "tags", "messages", "image", "raw"]
 
 
 @dataclass(frozen=True)
@@ -17,7 +19,7 @@ class Column:
     names: tuple[str, ...] = ()
     """What files obviously call it; dotted paths are allowed. Unset: the key."""
 
-    kind: Literal["text", "label", "words", "tags", "messages", "image", "raw"] = "text"
+    kind: Kind = "text"
     """A label is a number, a string or a list of those. A raw value is left as the file has it."""
 
     flag: str | None = None
@@ -26,6 +28,13 @@ class Column:
     optional: bool = False
     is_label: bool = False
     """Whether it may be missing from a file that is only predicted."""
+
+    def __post_init__(self) -> None:
+        if self.kind not in get_args(Kind):
+            raise UserError(
+                f"The column `{self.key}` has the kind {self.kind!r}, but the kinds are "
+                f"{listing(get_args(Kind))}. For a number, use `label`."
+            )
 
     @property
     def obvious_names(self) -> set[str]:

@@ -21,7 +21,10 @@ def model_card(task: Task, metrics: dict[str, float], data: dict[str, Any], vers
     }
     origin = f"Fine-tuned from `{short(base)}`" if base else "Trained from scratch"
     origin += f" (commit `{task.model_commit}`)" if base and task.model_commit else ""
-    sources = {"training": config.train_data or task.sample, "evaluation": config.eval_data}
+    sources = {
+        "training": config.train_data or task.sample,
+        "evaluation": config.eval_data or task.eval_sample,
+    }
     rows = {
         role: f"{split['rows']:,} rows, " + (f"from {short(sources[role])}" if sources[role] else "held out")
         for role, split in data.items()

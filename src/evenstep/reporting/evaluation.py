@@ -5,8 +5,10 @@ from collections import defaultdict
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
+from evenstep.data.global_batches import GlobalBatch, whole_if_can_be
 from evenstep.data.splits import Split
 from evenstep.tasks.base import MODEL_AUX, Prediction, Task
 
@@ -16,12 +18,20 @@ class Evaluation:
         self.split, self.began, self.seconds, self.padded_tokens = split, time.perf_counter(), 0.0, 0
         self.scored: list[tuple[int, dict[str, float], Any]] = []
         """Each example's id, its losses by name, and what was predicted for it."""
+        self.targets = np.zeros(len(split.examples))
         self.predictions: list[Prediction] = []
         self.metrics: dict[str, float] = {}
         """Empty if no row has a label."""
 
-    def add(self, ids: Tensor, losses: dict[str, Tensor], others: list[tuple[dict[int, Any], int]]) -> None:
+    def add(
+        self,
+        batch: GlobalBatch,
+        ids: Tensor,
+        losses: dict[str, Tensor],
+        others: list[tuple[dict[int, Any], int]],
+    ) -> None:
         """One gather. `others` has each process's predictions by id, and the positions that it computed."""
+        self.targets[batch.ids] = batch.targets
         by_id = {number: one for predicted, _ in others for number, one in predicted.items()}
         for number, *parts in zip(ids.tolist(), *(loss.tolist() for loss in losses.values())):
             self.scored.append((number, dict(zip(losses, parts)), by_id[number]))
@@ -32,7 +42,7 @@ class Evaluation:
         """Fill `predictions`, in input order, and return the metrics."""
         split, scored = self.split, sorted(self.scored, key=lambda one: one[0])
         assert [one[0] for one in scored] == list(range(len(split.examples))), "each example is scored once"
-        rows, targets = split.examples.rows.tolist(), split.examples.targets.tolist()
+        rows, targets = split.examples.rows.tolist(), self.targets.tolist()
         of_row = {index: list(group) for index, group in groupby(scored, key=lambda one: rows[one[0]])}
         sums: dict[str, float] = defaultdict(float)
         for index, row in enumerate(split.rows):
@@ -49,7 +59,7 @@ class Evaluation:
             if split.has_gaps and "_line" in row:
                 line["line"] = row["_line"]
             self.predictions.append(line)
-        if not (total := sum(targets)):
+        if not (total := whole_if_can_be(sum(targets))):
             return {}
         loss = sum(sums.values()) / total
         named = {f"loss_{name}": value / total for name, value in sums.items() if name}

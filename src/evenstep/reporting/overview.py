@@ -57,6 +57,8 @@ def show_start(
         console.print("", table, "")
     if train and loader:
         warn_of_cut(task, loader, first)
+    if train and config.eval_steps and config.evaluates != "steps":
+        logger.warning(f"--eval_steps does nothing, since --eval_strategy is {config.evaluates}, not steps.")
 
 
 def size_of(split: Split, purpose: str) -> str:

@@ -1,11 +1,14 @@
 """Whether a run folder may be continued with these settings and this data."""
 
+import logging
 import math
 from pathlib import Path
 from typing import Any
 
 from evenstep.config import Config
 from evenstep.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 
 def differences(config: Config, earlier: dict[str, Any]) -> list[str]:
@@ -32,9 +35,11 @@ def has_moved(before: str | None, now: str | None) -> bool:
 def compare_runs(config: Config, summary: dict, earlier: dict, earlier_summary: dict) -> str | None:
     """How the run grows, if it was made longer. Any other change to its result is refused."""
     changes = differences(config, earlier)
+    read_anew = summary["rows_version"] != earlier_summary.get("rows_version", 1)
+    by_digest = not (changes or read_anew)  # either would explain another digest
     for role, now in summary["data"].items():
         before = earlier_summary["data"][role]
-        if now != before and (not changes or (now or {}).get("rows") != (before or {}).get("rows")):
+        if now != before and (by_digest or (now or {}).get("rows") != (before or {}).get("rows")):
             changes.append(f"the {role} data has changed from {described(before)} to {described(now)}")
     lengths = [(summary["steps"] or math.inf, earlier_summary["steps"] or math.inf, "steps")]
     if config.streaming:
@@ -45,6 +50,10 @@ def compare_runs(config: Config, summary: dict, earlier: dict, earlier_summary: 
             f"Can't resume {config.output_dir}, since the result would not be that run's:\n  "
             + "\n  ".join(changes or shorter)
             + "\nRestore them, or start a new run with another --output_dir."
+        )
+    if read_anew:
+        logger.warning(
+            "The task reads its rows in another way than it did, so only their number is compared."
         )
     return next((f"{old} to {new} {unit}" for new, old, unit in lengths if new > old), None)
 

@@ -66,6 +66,7 @@ class RunFolder:
             "finished": False,
             "steps": train.total_steps(task.config),
             "data": {role: s and {"rows": len(s.rows), "digest": s.digest} for role, s in splits.items()},
+            "rows_version": task.rows_version,
             "versions": versions(),
             "model_commit": task.model_commit,
             "state": task.state_to_save(),

@@ -37,7 +37,7 @@ def make_task(config: Config) -> "Task":
     if config.resume and storage.saved_steps(folder / "checkpoints"):
         # Not fitted again: training a tokenizer, for one, need not give the same result twice.
         summary = storage.read_if_there(folder / "run.json")
-        task.state = summary.get("state", {})
+        task.state, task.always_fits = summary.get("state", {}), False
         if storage.read_run_config(folder).get("model") == config.model:  # another is refused later
             task.model_commit = summary.get("model_commit")
     if config.lora and not getattr(task, "lora_task_type", None):

@@ -4,6 +4,7 @@ A task must supply `build_model`, `encode` and `loss`, and say how to read its r
 `read`). Everything else has a default. The methods stand in the order in which a run calls them.
 """
 
+import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from evenstep.config import Config
 from evenstep.errors import UserError
@@ -88,9 +91,15 @@ class Task(ABC):
     sample: str | None = None
     """What --train_data is when it isn't given."""
 
+    eval_sample: str | None = None
+    """What --eval_data is when it isn't given. Without either, rows are held out."""
+
+    rows_version = 1
+    """Raise it when `read` comes to give other rows for the same data, so that earlier runs still resume."""
+
     default_model: str | None = None
     metrics: Sequence[str] = ()
-    padding: dict[str, int] = {}
+    padding: dict[str, float] = {}
     """For the default `collate`: the keys whose values vary in length, and what each is padded with."""
 
     max_length: int | None = None
@@ -119,7 +128,8 @@ class Task(ABC):
         self.config = config
         self.options: Any = self.Options(**config.options) if self.Options else None
         self.state: dict[str, Any] = {}
-        """What `fit` returned."""
+        """What `survey` and `fit` returned."""
+        self.surveyed: dict[str, Any] = {}
         self.untrained: list[str] = []
         """The layers that `build_model` found no pretrained weights for."""
         self.fast_paths: dict[str, str | None] = {}
@@ -137,12 +147,16 @@ class Task(ABC):
         """Turn the rows as read into the rows to train on and to score."""
         return rows
 
+    def survey(self, rows: Sequence[Row]) -> dict[str, Any]:
+        """As `fit`, but before rows are held out, and at every start: for the names of the classes."""
+        return {}
+
     def fit(self, rows: Sequence[Row]) -> dict[str, Any]:
         """Learn what must come from the training rows, such as a vocabulary, as plain JSON values.
 
         It runs on one process. The result is `self.state` everywhere, and is saved with the model.
         """
-        return {}
+        return dict(self.surveyed)
 
     @abstractmethod
     def encode(self, row: Row) -> Example | list[Example]:
@@ -162,6 +176,10 @@ class Task(ABC):
         """
         return data
 
+    def count_targets(self, loaded: Data) -> float:
+        """For a task that knows an example's targets only after `load`. It replaces `Example.targets`."""
+        raise NotImplementedError
+
     def collate(self, examples: list[Data], length: int | None) -> Batch:
         """Stack examples, padded to `length`, or to the longest of them if that is None."""
         return {
@@ -176,6 +194,14 @@ class Task(ABC):
     @abstractmethod
     def build_model(self) -> nn.Module:
         """A float32 model on the CPU."""
+
+    def build_optimizer(self, model: nn.Module) -> Optimizer:
+        """Define it to replace `make_optimizer` of train.py."""
+        raise NotImplementedError
+
+    def build_scheduler(self, optimizer: Optimizer, steps: int) -> LRScheduler:
+        """Define it to replace `make_scheduler` of train.py. It is stepped once a step."""
+        raise NotImplementedError
 
     def speed_up(self, model: nn.Module, conditions: Conditions) -> None:
         """Choose fast paths that need varying shapes. Called once, with the model in eval mode on the CPU."""
@@ -197,13 +223,14 @@ class Task(ABC):
 
     # Evaluation
 
-    def predict(self, model: nn.Module, output: Any, batch: Batch) -> Tensor:
-        """A tensor with one entry for each example."""
+    def predict(self, model: nn.Module, output: Any, batch: Batch) -> Tensor | dict[str, Tensor]:
+        """A tensor with one entry for each example, or several by name, of which `decode` gets a dict."""
         return output
 
     def decode(self, row: Row, predicted: list[Any]) -> Prediction:
         """Merge what was predicted for each of a row's examples into its `prediction` and `label`."""
-        line = {"prediction": predicted[0] if len(predicted) == 1 else predicted}
+        merged = predicted[0] if len(predicted) == 1 else predicted
+        line = merged if isinstance(merged, dict) else {"prediction": merged}
         return line | ({"label": row["label"]} if "label" in row else {})
 
     def measure(self, lines: list[Prediction], loss: float) -> dict[str, float]:
@@ -255,10 +282,22 @@ class Task(ABC):
             ) from error
 
 
-def pad(sequences: Sequence[Sequence[Any]], value: int, length: int | None, *, left: bool = False) -> Tensor:
-    longest = max(len(sequence) for sequence in sequences)
-    padded = np.full((len(sequences), max(length or 1, longest)), value, dtype=np.int64)
-    for target, sequence in zip(padded, sequences):
-        start = len(target) - len(sequence) if left else 0
-        target[start : start + len(sequence)] = sequence
+def pad(sequences: Sequence[Any], value: float, length: int | None, *, left: bool = False) -> Tensor:
+    """Along each sequence's first axis. Whole numbers give int64, and anything with a float gives float32."""
+    arrays = [np.asarray(sequence) for sequence in sequences]
+    has_floats = isinstance(value, float) or any(array.size and array.dtype.kind == "f" for array in arrays)
+    steps, *features = max(arrays, key=len).shape
+    shape = (len(arrays), max(length or 1, steps), *features)
+    padded = np.full(shape, value, dtype=np.float32 if has_floats else np.int64)
+    for target, array in zip(padded, arrays):
+        start = len(target) - len(array) if left else 0
+        target[start : start + len(array)] = array.reshape(len(array), *features)
     return torch.from_numpy(padded)
+
+
+def seed_host(key: Sequence[int]) -> None:
+    """For code that draws from the global generators. `set_seed` would also touch the device."""
+    seed = int(np.random.SeedSequence(key).generate_state(1)[0])
+    np.random.seed(seed)
+    random.seed(seed)
+    torch.default_generator.manual_seed(seed)

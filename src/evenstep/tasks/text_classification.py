@@ -44,7 +44,7 @@ class TextClassification(TextTask):
     metrics: Any = property(lambda self: self.classes.metrics)
     report_kind: Any = property(lambda self: self.classes.report_kind)
 
-    def fit(self, rows: Sequence[Row]) -> dict[str, Any]:
+    def survey(self, rows: Sequence[Row]) -> dict[str, Any]:
         return fit_classes(rows, self.config, self.model_config)
 
     def encode(self, row: Row) -> Example:
@@ -86,7 +86,7 @@ class TextClassification(TextTask):
             return functional.mse_loss(logits, labels, reduction="none").mean(dim=1)
         return functional.binary_cross_entropy_with_logits(logits, labels, reduction="none").mean(dim=1)
 
-    def predict(self, model: nn.Module, logits: Tensor, batch: Batch) -> Tensor:
+    def predict(self, model: nn.Module, logits: Tensor, batch: Batch) -> dict[str, Tensor]:
         return self.classes.predict(logits)
 
     def decode(self, row: Row, predicted: list[Any]) -> Prediction:

@@ -28,7 +28,7 @@ class TokenClassification(TextTask):
     metrics = ("seqeval",)
     tokenizer_settings = {"add_prefix_space": True}  # or a byte-level tokenizer would glue words together
 
-    def fit(self, rows: Sequence[Row]) -> dict[str, Any]:
+    def survey(self, rows: Sequence[Row]) -> dict[str, Any]:
         seen = {tag for row in rows for tag in as_iob2(row["label"])}
         return {"labels": choose_labels(seen, self.config.labels, trained_labels(self.model_config, SINGLE))}
 

@@ -2,9 +2,9 @@
 
 import logging
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from evenstep.config import Config
@@ -108,13 +108,19 @@ class Classes:
         present = {self.labels.number(value, row) for value in values}
         return [float(number in present) for number in range(width)]
 
-    def predict(self, logits: Tensor) -> Tensor:
+    def predict(self, logits: Tensor) -> dict[str, Tensor]:
+        logits = logits.float()
         if self.problem == SINGLE:
-            return torch.argmax(logits, dim=1)
-        return logits > 0 if self.problem == MULTI else logits.float()
+            return likeliest(logits)
+        if self.problem == MULTI:
+            return {"prediction": logits > 0, "probability": logits.sigmoid()}
+        return {"prediction": logits}
 
     def decode(self, row: Row, predicted: Any) -> Prediction:
-        line = {"prediction": self.readable(predicted)}
+        predicted = predicted if isinstance(predicted, dict) else {"prediction": predicted}
+        line = predicted | {"prediction": self.readable(predicted["prediction"])}
+        if self.problem == MULTI and "probability" in line:  # of each class that is predicted
+            line["probability"] = list(compress(predicted["probability"], predicted["prediction"]))
         return line | ({"label": self.readable(self.encode(row))} if "label" in row else {})
 
     def readable(self, encoded: Any) -> Any:
@@ -132,6 +138,10 @@ class Classes:
             present = {self.labels.find(label) for label in value}
             return [int(number in present) for number in range(len(self.labels.names))]
         return self.labels.find(value) if self.problem == SINGLE else value
+
+
+def likeliest(logits: Tensor) -> dict[str, Tensor]:
+    return {"prediction": logits.argmax(dim=1), "probability": logits.float().softmax(dim=1).amax(dim=1)}
 
 
 def label_of(row: Row, config: Config) -> Any:

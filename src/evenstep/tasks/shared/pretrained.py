@@ -23,7 +23,7 @@ class Pretrained(Task):
 
     lora_task_type: ClassVar[str | None] = None
     pipeline_tag: ClassVar[str | None] = None
-    always_fits = True  # new data may need other labels than the model has
+    always_fits = True  # its weights depend on no state, so that may follow the new data
 
     @cached_property
     def files(self) -> ModelFiles:
@@ -97,8 +97,8 @@ class Pretrained(Task):
             raise UserError(f"LoRA can't adapt {self.source}: {error} Set --lora_target_modules.") from error
 
     def state_to_save(self) -> dict[str, Any]:
-        in_model_config = ("labels", "problem_type", "lists_are_flags")
-        return {key: value for key, value in self.state.items() if key not in in_model_config}
+        """Without the labels, which the model's config holds."""
+        return {key: value for key, value in self.state.items() if (key, value) not in self.surveyed.items()}
 
     def save(self, model: Any, folder: Path) -> None:
         if hasattr(model, "peft_config") and self.config.merge_lora:
