@@ -30,7 +30,7 @@ from evenstep.distributed.process import clean_exit
 from evenstep.fast.host import return_freed_memory
 from evenstep.module import Losses, TaskModule, build_module, by_example
 from evenstep.reporting.evaluation import Evaluation
-from evenstep.reporting.overview import show_end, show_speed, show_start
+from evenstep.reporting.overview import show_answers, show_end, show_speed, show_start
 from evenstep.reporting.terminal import Bar, show_messages
 from evenstep.run_folder.creating import make_folder, refuse_if_taken
 from evenstep.run_folder.results import Result, write_results
@@ -71,6 +71,7 @@ def evaluate_and_save(config: Config, accelerator: Accelerator, backend: Backend
     evaluation = evaluate(module, split, accelerator, backend)
     if accelerator.is_main_process:
         show_speed(evaluation)
+        show_answers(task, evaluation)
         show_end(evaluation.metrics, folder, write_results(folder, task, evaluation, log=[]), trained=False)
     return on_main(accelerator, lambda: Result.of(folder))
 

@@ -48,7 +48,7 @@ def step_seconds(config: Config, backend: Backend, role: str) -> Iterator[float]
     task, accelerator = make_task(config), backend.accelerator
     split, _ = load_splits(task, accelerator)
     module = build_module(task, backend, split, None)
-    model, optimizer = accelerator.prepare(module, make_optimizer(module, config, fused=True))
+    model, optimizer = accelerator.prepare(module, make_optimizer(module, config, backend))
     scheduler = make_scheduler(optimizer, config, config.max_steps)
     loader = Loader(task, module, split, backend, training=role == "train")
     with closing(loader.shares(split.batches(config, 0, None))) as shares:

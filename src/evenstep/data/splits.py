@@ -19,6 +19,7 @@ from evenstep.config import Config, ReadingFlags
 from evenstep.data.cache import CHUNK, Entry, Stored, cache_folder, cached, chunks
 from evenstep.data.examples import Examples, encode_rows
 from evenstep.data.global_batches import GlobalBatch, global_batches, shuffled, up_to
+from evenstep.data.originals import Originals, find_originals
 from evenstep.data.stream import Stream, rows_digest
 from evenstep.distributed.gathering import from_everyone, on_main
 from evenstep.errors import UserError
@@ -53,6 +54,9 @@ class Split(Rows):
     examples: Examples = Examples.of([])
     stream: Stream | None = None
     """With --streaming, the rows and the examples are those of the first block only."""
+
+    originals: Originals | None = None
+    """Of an evaluation split, on the main process."""
 
     def total_steps(self, config: Config) -> int | None:
         """None for a stream that runs until it ends."""
@@ -150,11 +154,11 @@ def load_splits(task: Task, accelerator: Accelerator | None = None) -> tuple[Spl
     """The training split, and the evaluation split if there is one. A lone process needs no accelerator."""
     on_main(accelerator, lambda: load_metrics(task.config))
     refuse_idle_reading_flags(task)
-    rows = load_rows(task, make_source(task, "train"))
+    rows = load_rows(task, source := make_source(task, "train"))
     task.surveyed = on_main(accelerator, lambda: task.survey(rows.rows))
     held: np.ndarray = np.array([], dtype=int)
     if task.config.eval_data or task.eval_sample:
-        eval_rows = load_rows(task, make_source(task, "eval"))
+        eval_rows = load_rows(task, source := make_source(task, "eval"))
     else:
         kept, held = hold_out(rows, task.config)
         rows, eval_rows = rows.take(kept), rows.take(held)
@@ -165,7 +169,7 @@ def load_splits(task: Task, accelerator: Accelerator | None = None) -> tuple[Spl
     if task.config.keeps_best and not eval_rows.rows:
         raise UserError("The best model is chosen by evaluating: give --eval_data, or raise --eval_share.")
     refuse_different_data(accelerator, rows, eval_rows)
-    return train, encode(task, eval_rows, "eval") if eval_rows.rows else None
+    return train, to_evaluate(task, eval_rows, source, accelerator) if eval_rows.rows else None
 
 
 def fitted_state(task: Task, rows: Sequence[Row]) -> dict[str, Any]:
@@ -189,14 +193,20 @@ def load_eval_split(task: Task, accelerator: Accelerator) -> Split:
     on_main(accelerator, lambda: load_metrics(config))
     refuse_idle_reading_flags(task)
     if config.eval_data or task.eval_sample:
-        rows = load_rows(task, make_source(task, "eval", needs_labels=False))
+        rows = load_rows(task, source := make_source(task, "eval", needs_labels=False))
     elif config.train_data or "train_data" in config.inherited:
-        rows = load_rows(task, make_source(task, "train"))
+        rows = load_rows(task, source := make_source(task, "train"))
         rows = rows.take(hold_out(rows, config)[1])
     if not (rows and rows.rows):
         raise UserError("There is nothing to evaluate on: give --eval_data.")
     refuse_different_data(accelerator, rows)
-    return encode(task, rows, "eval")
+    return to_evaluate(task, rows, source, accelerator)
+
+
+def to_evaluate(task: Task, rows: Rows, source: Source, accelerator: Accelerator | None) -> Split:
+    writes = accelerator is not None and accelerator.is_main_process
+    originals = find_originals(source, task.layouts, rows.rows, rows.has_gaps) if writes else None
+    return replace(encode(task, rows, "eval"), originals=originals)
 
 
 def load_metrics(config: Config) -> None:

@@ -131,5 +131,5 @@ def packs_exactly(packing: Packing, model: Any, longest: int) -> bool:
     if packing.causal:
         return True
     # A head that looks at the mask or at the token ids would see the packed ones.
-    logits, packed = model(**inputs).logits, packing.run(model, inputs, places).logits
-    return alike(packed[real], logits[real]) if logits.ndim == 3 else alike(packed, logits)
+    plain, packed = model(**inputs)[0], packing.run(model, inputs, places)[0]
+    return alike(packed[real], plain[real]) if plain.shape[:2] == real.shape else alike(packed, plain)

@@ -25,7 +25,7 @@ def open_json(lines: Lines, source: Source) -> Records:
         if not head or (len(head) > 1 and is_json_line(head[0])):
             return JsonLines(lines)
     with closing(lines):
-        return ListedRecords(lines.name, _document_rows(lines, source))
+        return ListedRecords(lines.name, _document_rows(lines, source), is_table=True)
 
 
 def is_json_line(line: str) -> bool:
@@ -36,6 +36,8 @@ def is_json_line(line: str) -> bool:
 
 
 class JsonLines(LineRecords):
+    is_table = True
+
     def __init__(self, lines: Lines) -> None:
         self.name, self.lines = lines.name, lines
 

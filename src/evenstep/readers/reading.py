@@ -2,11 +2,11 @@
 
 import hashlib
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from evenstep.errors import UserError
 from evenstep.readers.arrow import load_dataset, open_dataset
@@ -95,6 +95,24 @@ class Reader:
 def read_rows(source: Source, layouts: Sequence[Layout], position: dict[str, Any] | None = None) -> Reader:
     """The rows of `source`, each file in the first of `layouts` that fits it."""
     return Reader(source, layouts, position)
+
+
+class Original(NamedTuple):
+    """A record as its file has it."""
+
+    file: str
+    line: int
+    cells: list[tuple[str, Any]] | None
+    """Each column's name and value, in a table or JSON."""
+
+
+def read_originals(source: Source, layouts: Sequence[Layout]) -> Generator[Original, None, None]:
+    """Every record that `read_rows` makes a row of, or leaves out."""
+    for opener in _openers(source, layouts):
+        with closing(opener()) as records:
+            for line, record in records:
+                cells = zip(records.columns, record) if records.columns else record.items()
+                yield Original(records.name, line, list(cells) if records.is_table else None)
 
 
 def signature(source: Source) -> str | None:

@@ -21,6 +21,9 @@ class Records(ABC):
     columns: list[str] | None = None
     """Set where a record is a list of cells; otherwise it is a dict."""
 
+    is_table = False
+    """Whether a record is fit for a row of a spreadsheet."""
+
     @abstractmethod
     def __iter__(self) -> Iterator[tuple[int, Any]]:
         """Each record from the position on, with its line. Never reads ahead of what it has given."""
@@ -62,8 +65,8 @@ class ListedRecords(Records):
 
     unit = "row"
 
-    def __init__(self, name: str, records: list[Any]) -> None:
-        self.name, self.records = name, records
+    def __init__(self, name: str, records: list[Any], *, is_table: bool = False) -> None:
+        self.name, self.records, self.is_table = name, records, is_table
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
         while self.done < len(self.records):

@@ -63,7 +63,7 @@ class Sheet(Table):
     def cells(self) -> Iterator[NumberedRow]:
         for cells in self._rows(self.sheet, self.done):
             self.done += 1
-            yield self.done, cells + [""] * (self.widest - len(cells))
+            yield self.done, cells and cells + [""] * (self.widest - len(cells))
 
     def close(self) -> None:
         self.book.close()

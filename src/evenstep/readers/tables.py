@@ -25,9 +25,11 @@ _TOTAL = re.compile(r"(grand )?total:?|sum:?", re.IGNORECASE)
 class Table(Records):
     """What text tables and sheets share: a header, titles above it, and rows of one width."""
 
+    is_table = True
+
     @abstractmethod
     def cells(self) -> Iterator[NumberedRow]:
-        """Every row from the position on, its cells stripped."""
+        """Every row from the position on, its cells stripped. A blank line has none."""
 
     def find_columns(self, head: list[NumberedRow], known: set[str], has_header: bool | None) -> None:
         head = [row for row in head if any(row[1])]
@@ -48,13 +50,14 @@ class Table(Records):
         last: NumberedRow | None = None
         for row in self.cells():
             line, cells = row
-            if line <= self.header_line or not any(cells) or cells == self.header:
+            is_row = any(cells) or len(cells) == self.width == 1  # `""` is how a lone empty cell is written
+            if line <= self.header_line or not is_row or cells == self.header:
                 continue
             if len(cells) != self.width:
                 self._check_padding(line, cells)
             last = row
             yield row
-        if last and _TOTAL.fullmatch(next(filter(None, last[1]))):
+        if last and _TOTAL.fullmatch(next(filter(None, last[1]), "")):
             logger.warning(f"{self.name}, {self.unit} {last[0]}: this may be a total, but is read as a row.")
 
     def _check_padding(self, line: int, cells: list[str]) -> None:
@@ -109,7 +112,7 @@ class DelimitedTable(Table):
                         'quote inside a quoted cell as "", or set --quoting none if quotes are only text.'
                     )
             else:
-                cells = line.split(self.delimiter)
+                cells = line.split(self.delimiter) if line.strip() else []
             yield number, [cell.strip() for cell in cells]
 
     def _settle_quoting(self, line: str) -> str:

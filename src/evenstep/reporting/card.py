@@ -40,12 +40,18 @@ def model_card(task: Task, metrics: dict[str, float], data: dict[str, Any], vers
         f"---\n{yaml.safe_dump({key: value for key, value in header.items() if value})}---",
         f"# A model for {short(config.task)}",
         f"{origin} with evenstep.",
+        how_to_load(task.loading_code()),
         table("Data", rows),
         table("Results", {name: number(value) for name, value in metrics.items()}),
         table("Settings", {name: value for name, value in settings.items() if value not in (None, "", -1)}),
         table("Versions", versions),
     ]
     return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def how_to_load(lines: list[str]) -> str:
+    code = "\n".join(['folder = "."  # where this file lies', "", *lines])
+    return f"## Loading\n\n```python\n{code}\n```" if lines else ""
 
 
 def table(title: str, values: dict[str, Any]) -> str:

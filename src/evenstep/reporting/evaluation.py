@@ -10,6 +10,7 @@ from torch import Tensor
 
 from evenstep.data.global_batches import GlobalBatch, whole_if_can_be
 from evenstep.data.splits import Split
+from evenstep.readers import Row
 from evenstep.tasks.base import MODEL_AUX, Prediction, Task
 
 
@@ -38,6 +39,10 @@ class Evaluation:
         self.seconds = time.perf_counter() - self.began
         self.padded_tokens += sum(tokens for _, tokens in others)
 
+    def row_at(self, index: int) -> Row:
+        """The row whose line of the predictions has this `index`."""
+        return self.split.rows[self.split.originals.indices.index(index) if self.split.originals else index]
+
     def summarize(self, task: Task) -> dict[str, float]:
         """Fill `predictions`, in input order, and return the metrics."""
         split, scored = self.split, sorted(self.scored, key=lambda one: one[0])
@@ -48,7 +53,7 @@ class Evaluation:
         for index, row in enumerate(split.rows):
             parts = of_row.get(index, [])
             predicted = [one for _, _, one in parts]
-            line: Prediction = {"index": index}
+            line: Prediction = {"index": split.originals.indices[index] if split.originals else index}
             line |= task.decode(row, predicted) if parts else {"prediction": None}
             if counted := [losses for number, losses, _ in parts if targets[number]]:
                 loss = sum(value for losses in counted for value in losses.values())

@@ -14,10 +14,14 @@ from evenstep.distributed.process import same_launch
 from evenstep.errors import listing, printable
 from evenstep.reporting.evaluation import Evaluation
 from evenstep.reporting.promise import describe_dependence, warn_of_cut
+from evenstep.reporting.report import shorten
+from evenstep.reporting.report_tables import spread_rows
 from evenstep.reporting.terminal import console, is_shown, number
 from evenstep.tasks.base import Task
 
 logger = logging.getLogger(__name__)
+
+ANSWERS_SHOWN = 3
 
 
 def show_start(
@@ -94,6 +98,13 @@ def show_speed(evaluation: Evaluation) -> None:
     padding = 1 - int(examples.lengths.sum()) / max(evaluation.padded_tokens, 1)
     remark = f", with {padding:.1%} padding" if 0 < padding < 1 else ""
     logger.info(f"Scored {len(examples):,} examples in {evaluation.seconds:.2f} s{remark}.")
+
+
+def show_answers(task: Task, evaluation: Evaluation) -> None:
+    for line in spread_rows(evaluation.predictions, ANSWERS_SHOWN) if task.generates else ():
+        texts = task.describe(evaluation.row_at(line["index"])), line["prediction"]
+        asked, answer = (shorten(" ".join(str(text).split())) for text in texts)
+        logger.info(f"\n> {asked}\n{answer}")
 
 
 def show_end(metrics: dict[str, float], folder: Path, files: list[str], *, trained: bool) -> None:

@@ -6,7 +6,7 @@ import sys
 import time
 import warnings
 from collections import deque
-from typing import Self
+from typing import Any, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -75,8 +75,23 @@ def clock(seconds: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
 
 
+class CellProgress(Progress):
+    """One output of a notebook's cell, redrawn in place. rich's own way would need ipywidgets."""
+
+    handle: Any = None
+
+    def start(self) -> None:
+        self.handle = sys.modules["IPython.display"].display({"text/plain": ""}, raw=True, display_id=True)
+
+    def refresh(self) -> None:
+        self.handle.update(self.make_tasks_table(self.tasks))
+
+    def stop(self) -> None:
+        self.handle.update({"text/plain": ""}, raw=True)
+
+
 class Bar:
-    """A bar on a terminal, and a plain line now and then anywhere else."""
+    """A bar on a terminal or in a notebook, and a plain line now and then anywhere else."""
 
     live: Progress | None = None  # a terminal holds one; an evaluation's bar goes under training's
 
@@ -84,13 +99,14 @@ class Bar:
         self.label, self.total, self.unit, self.done = label, total, unit, done
         self.recent = deque([(time.monotonic(), done)], maxlen=50)
         self.shown_at = time.monotonic()
-        self.owns_live = Bar.live is None and console.is_terminal and is_shown()
+        self.kind = Progress if console.is_terminal else CellProgress if Console().is_jupyter else None
+        self.owns_live = Bar.live is None and is_shown()
 
     def __enter__(self) -> Self:
-        if self.owns_live:
+        if self.kind and self.owns_live:
             columns = TextColumn("{task.description:<10}"), BarColumn(16), TextColumn("{task.fields[status]}")
             # No thread to refresh it, since loader workers are forked while it is up.
-            Bar.live = Progress(*columns, console=console, auto_refresh=False, transient=True)
+            Bar.live = self.kind(*columns, console=console, auto_refresh=False, transient=True)
             Bar.live.start()
         if Bar.live:
             self.row = Bar.live.add_task(self.label, total=self.total, completed=self.done, status="")

@@ -9,7 +9,7 @@ from filelock import FileLock, Timeout
 
 from evenstep.errors import UserError
 
-RESULTS = ("metrics.json", "predictions.jsonl", "report.html")
+RESULTS = ("metrics.json", "predictions.jsonl", "predictions.csv", "report.html")
 RUN_FILES = ("config.yaml", "log.jsonl", "model", "checkpoints", *RESULTS)
 
 

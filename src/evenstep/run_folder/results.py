@@ -1,5 +1,6 @@
 """What a finished job leaves behind: the model with its card, the predictions, the metrics and the report."""
 
+import copy
 import json
 import platform
 import shutil
@@ -12,10 +13,12 @@ from typing import Any
 from torch import nn
 
 from evenstep import __version__, storage
+from evenstep.errors import UserError
 from evenstep.reporting.card import model_card
 from evenstep.reporting.evaluation import Evaluation
 from evenstep.reporting.report import write_report
 from evenstep.run_folder.log import finite_or_null
+from evenstep.run_folder.predictions import write_predictions
 from evenstep.tasks.base import Task
 
 
@@ -54,18 +57,24 @@ def save_model(folder: Path, task: Task, model: nn.Module, metrics: dict, data: 
         storage.write_whole(partial / "README.md", model_card(task, metrics, data, versions()))
 
 
+def merge_adapters(folder: Path, task: Task, data: dict[str, Any]) -> None:
+    """Turn a finished run's model/ into a whole model. Its adapters stay, as adapter/."""
+    kept = folder / "adapter"
+    if kept.exists() and not (kept / storage.MODEL_NOTES).exists():
+        raise UserError(f"Merging keeps the adapters in {kept}, which holds something else. Rename that.")
+    saved = type(task)(copy.copy(task.config))
+    saved.config.model, saved.config.revision, saved.state = str(folder / "model"), None, task.state
+    model = saved.build_model()
+    with storage.written_aside(kept) as partial:
+        shutil.copytree(folder / "model", partial)
+    save_model(folder / "model", task, model, Result.of(folder).metrics, data)
+
+
 def write_results(folder: Path, task: Task, evaluation: Evaluation | None, log: list[dict]) -> list[str]:
     """Returns the names of the files. Rows without labels give predictions only."""
-    written = []
-    if evaluation:
-        path = folder / "predictions.jsonl"
-        with storage.written_aside(path) as partial, partial.open("w", encoding="utf-8") as file:
-            for line in evaluation.predictions:
-                file.write(json.dumps(finite_or_null(line)) + "\n")
-        written.append("predictions.jsonl")
-        if not evaluation.metrics:
-            return written
-    metrics, rows = (evaluation.metrics, evaluation.split.rows) if evaluation else ({}, [])
+    written, metrics = (write_predictions(folder, evaluation), evaluation.metrics) if evaluation else ([], {})
+    if evaluation and not metrics:
+        return written
     storage.write_json(folder / "metrics.json", finite_or_null(metrics))
     with storage.written_aside(folder / "report.html") as partial:
         write_report(
@@ -74,7 +83,7 @@ def write_results(folder: Path, task: Task, evaluation: Evaluation | None, log: 
             kind=task.report_kind if task.report_kind != "text" or task.generates else "other",
             metrics=metrics,
             scored=evaluation.predictions if evaluation else [],
-            describe=lambda index: task.describe(rows[index]),
+            describe=lambda index: task.describe(evaluation.row_at(index)) if evaluation else "",
             log=log,
             config=task.config.flat(lambda flag: log or flag.in_eval),
             versions=versions(),

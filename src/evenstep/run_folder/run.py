@@ -31,7 +31,7 @@ from evenstep.run_folder.creating import lock, make_folder, refuse_if_taken
 from evenstep.run_folder.log import Log, tracker_names
 from evenstep.run_folder.named_state import is_schedule, take_apart
 from evenstep.run_folder.progress import Progress
-from evenstep.run_folder.results import Result, save_model, versions, write_results
+from evenstep.run_folder.results import Result, merge_adapters, save_model, versions, write_results
 from evenstep.run_folder.resuming import compare_runs
 from evenstep.tasks.base import Task
 
@@ -47,6 +47,10 @@ def refuse_to_overwrite(config: Config, accelerator: Accelerator) -> None:
 def refuse_unless_resuming(config: Config) -> None:
     if not (config.resume and storage.read_run_config(Path(config.output_dir or ""))):
         refuse_if_taken(config.output_dir, "Continue it with --resume, or choose another --output_dir.")
+
+
+def write_flags(folder: Path, flags: dict[str, Any]) -> None:
+    storage.write_whole(folder / "config.yaml", yaml.safe_dump(flags, sort_keys=False, allow_unicode=True))
 
 
 class RunFolder:
@@ -99,6 +103,10 @@ class RunFolder:
             if growth := compare_runs(config, self.summary, earlier, summary):
                 logger.warning(f"The run grows from {growth}, so the learning-rate schedule is recomputed.")
             elif finished:
+                if config.merge_lora and (folder / "model/adapter_config.json").exists():
+                    merge_adapters(folder, self.task, self.summary["data"])
+                    write_flags(folder, earlier | {"merge_lora": True})
+                    logger.info(f"Merged the adapters into {folder / 'model'}, and kept them in adapter/.")
                 logger.info(f"{folder} is finished. To go on, raise --max_steps or --num_train_epochs.")
                 return folder, True, None
         found = newest_whole(folder / "checkpoints") if config.resume else None
@@ -108,9 +116,7 @@ class RunFolder:
             logger.info(f"No checkpoint in {folder}: starting from the beginning.")
         self.summary["id"] = summary.get("id") or uuid.uuid4().hex
         storage.write_json(folder / "run.json", self.summary)
-        flags = config.flat() | {"output_dir": str(folder.absolute())}
-        text = yaml.safe_dump(flags, sort_keys=False, allow_unicode=True)
-        storage.write_whole(folder / "config.yaml", text)
+        write_flags(folder, config.flat() | {"output_dir": str(folder.absolute())})
         step = found["progress"]["step"] if found else 0
         self.log = Log(folder, self.summary["id"], step, config, self.accelerator)
         self.to_close.callback(self.log.close)

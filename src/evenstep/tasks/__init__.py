@@ -17,6 +17,8 @@ from evenstep.task_files import import_file
 
 if TYPE_CHECKING:
     from evenstep.tasks.base import Task
+    from evenstep.tasks.base import pad as pad
+    from evenstep.tasks.shared.text import TextTask as TextTask
 
 logger = logging.getLogger(__name__)
 
@@ -86,8 +88,8 @@ def name_of(kind: type) -> str:
 
 def __getattr__(name: str) -> Any:
     """`from evenstep.tasks import TextClassification`, without --help having to import it."""
-    if name == "TextTask":
-        return importlib.import_module(f"{__name__}.shared.text").TextTask
+    if home := {"TextTask": "shared.text", "pad": "base"}.get(name):
+        return getattr(importlib.import_module(f"{__name__}.{home}"), name)
     for kind in map(task_class, BUILT_IN_TASKS if name[0].isupper() else ()):
         if kind.__name__ == name:
             return kind

@@ -271,6 +271,16 @@ class Task(ABC):
     def save(self, model: nn.Module, folder: Path) -> None:
         safetensors.torch.save_model(model, str(folder / "model.safetensors"))
 
+    def loading_code(self) -> list[str]:
+        """For the model card: lines of Python that load what `save` wrote into `folder`."""
+        if type(self).save is not Task.save:
+            return []
+        return [
+            "from safetensors.torch import load_file",
+            "# For `load_state_dict` of the model that the task's `build_model` returns:",
+            'weights = load_file(f"{folder}/model.safetensors")',
+        ]
+
     def restore(self, model: nn.Module, folder: Path) -> None:
         """Load what `save` wrote into a newly built model."""
         try:

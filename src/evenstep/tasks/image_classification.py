@@ -135,6 +135,13 @@ class ImageClassification(Pretrained):
         super().save(model, folder)
         self.processor.save_pretrained(folder)
 
+    def loading_code(self) -> list[str]:
+        return [
+            *super().loading_code(),
+            'processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")',
+            f'predict = transformers.pipeline("{self.pipeline_tag}", model, image_processor=processor)',
+        ]
+
 
 def open_image(data: Data) -> Image.Image:
     source = data["image"]

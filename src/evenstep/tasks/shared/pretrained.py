@@ -107,6 +107,22 @@ class Pretrained(Task):
             model.config.to_json_file(folder / ADAPTED_CONFIG)
         model.save_pretrained(folder)
 
+    def loading_code(self) -> list[str]:
+        trust = ", trust_remote_code=True" * self.config.trust_remote_code
+        load = f"transformers.{self.auto_class}.from_pretrained"
+        if self.config.merge_lora or not (self.config.lora or self.files.is_adapter):
+            return ["import transformers", f"model = {load}(folder{trust})"]
+        return [
+            "import peft, transformers",
+            "adapter = peft.PeftConfig.from_pretrained(folder)",
+            f'config = transformers.AutoConfig.from_pretrained(f"{{folder}}/{ADAPTED_CONFIG}"{trust})',
+            f"base = {load}(",
+            "    adapter.base_model_name_or_path, revision=adapter.revision, config=config,",
+            f'    dtype="float32", ignore_mismatched_sizes=True{trust},',
+            ")",
+            "model = peft.PeftModel.from_pretrained(base, folder)",
+        ]
+
     def restore(self, model: nn.Module, folder: Path) -> None:
         """`build_model` has loaded the weights."""
 

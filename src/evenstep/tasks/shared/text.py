@@ -151,3 +151,8 @@ class TextTask(Pretrained):
     def save(self, model: Any, folder: Path) -> None:
         super().save(model, folder)
         self.tokenizer.save_pretrained(folder)
+
+    def loading_code(self) -> list[str]:
+        lines = [*super().loading_code(), "tokenizer = transformers.AutoTokenizer.from_pretrained(folder)"]
+        pipeline = f'predict = transformers.pipeline("{self.pipeline_tag}", model, tokenizer=tokenizer)'
+        return [*lines, pipeline] if self.pipeline_tag else lines
