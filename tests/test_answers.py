@@ -5,7 +5,7 @@ They read the data from ../shared/data, beside the checkout, and skip without it
 
 import pytest
 
-from tests.support.launch import SHARED, evaluate, train
+from tests.support.launch import ROOT, SHARED, evaluate, train
 
 DATA = SHARED / "data"
 pytestmark = [pytest.mark.answers, pytest.mark.skipif(not DATA.exists(), reason="needs the public data sets")]
@@ -49,6 +49,17 @@ def test_multi30k(tmp_path, processes):
     flags = ["--eval_targets", DATA / "multi30k/val.de.gz", "--prefix", "translate English to German: "]
     metrics = scored(tmp_path, "google-t5/t5-small", "multi30k/val.en.gz", *flags, processes=processes)
     assert (metrics["bleu"], metrics["chrf"]) == pytest.approx((30.70, 58.40), abs=0.1)
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_xquad(tmp_path, processes):
+    model, task = (
+        "distilbert/distilbert-base-cased-distilled-squad",
+        "question_answering.py:QuestionAnswering",
+    )
+    flags = ["--task", f"{ROOT}/examples/{task}"]
+    metrics = scored(tmp_path, model, "xquad/dev.json", *flags, processes=processes)
+    assert (metrics["exact_match"], metrics["f1"]) == pytest.approx((116 / 153, 0.82535), abs=1e-5)
 
 
 @pytest.mark.parametrize("processes", [1, 3])

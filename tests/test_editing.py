@@ -266,7 +266,7 @@ def test_any_named_state_and_any_scheduler_are_resumed(tiny, tmp_path):
                 values["momentum"] = optimizer.param_groups[1]["momentum"]
                 optimizer.param_groups[0]["mine"] = optimizer.param_groups[0].get("mine", 0) + 1
                 values["in_group"] = optimizer.param_groups[0]["mine"]
-                run.log.write({"step": progress.step, "own_entry": 1})
+                folder.log.write({"step": progress.step, "own_entry": 1})
 """
     replace_in(script, STATE, STATE + setup)
     replace_in(script, STEP, STEP + update)

@@ -49,7 +49,9 @@ def test_classes_match_pipeline_and_scikit_learn_over_several_gathers(tiny, run,
     flags = ["--model", run.folder, "--eval_data", data, "--metrics", "matthews_correlation"]
     result = evaluate(tmp_path, *flags, processes=2).ok()
     classify = transformers.pipeline("text-classification", run.folder / "model", device="cpu")
-    predicted = [one["label"] for one in classify([row["text"] for row in read_lines(data)])]
+    answers = classify([row["text"] for row in read_lines(data)])
+    predicted, scores = [one["label"] for one in answers], [one["score"] for one in answers]
+    assert [line["probability"] for line in result.predictions] == pytest.approx(scores, rel=1e-4)
     labels = [row["label"] for row in read_lines(data)]
     assert [(line["prediction"], line["label"]) for line in result.predictions] == list(
         zip(predicted, labels)
@@ -66,9 +68,9 @@ def test_a_file_without_labels_gives_predictions_only(tiny, run, tmp_path):
         tmp_path / "out", "--model", run.folder, "--eval_data", write_rows(tmp_path / "new.jsonl", rows)
     )
     assert result.ok().predictions == [
-        {key: line[key] for key in ("index", "prediction")} for line in run.predictions
+        {key: line[key] for key in ("index", "prediction", "probability")} for line in run.predictions
     ]
-    assert [path.name for path in result.folder.iterdir()] == ["predictions.jsonl"]
+    assert {path.name for path in result.folder.iterdir()} == {"predictions.jsonl", "predictions.csv"}
 
 
 def test_the_held_out_rows_are_named_seeded_and_not_trained_on(tiny, tmp_path):

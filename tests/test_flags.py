@@ -49,6 +49,8 @@ def test_lists_take_spaces_or_commas(words):
         ("--task examples/coordinates_cnn.py:Absent", "no class Absent"),
         ("--config absent.yaml", "absent.yaml"),
         ("--resume", "--output_dir"),
+        ("--text_column", "text_column"),
+        ("my.csv", "follows no flag"),
         ("--early_stopping_patience 2 --eval_strategy no", "--eval_strategy to epoch"),
     ],
 )
@@ -144,13 +146,16 @@ class Mine(Pictures):
 """
 
 
-def test_a_tasks_option_wins_over_a_newer_flag_and_not_over_one_of_the_first_release(tmp_path):
-    for name in ("revision", "batch_size"):
-        (tmp_path / f"{name}.py").write_text(OWN_OPTION.format(name=name))
-    run = train(
-        tmp_path / "run", "--task", f"{tmp_path}/revision.py:Mine", "--revision", 3, "--max_steps", 1
-    ).ok()
-    config = read_config("eval", ["--model", str(run.folder)])
-    assert (config.options["revision"], config.revision) == (3, None)
+@pytest.mark.parametrize("name", ["revision", "freeze", "train_file"])
+def test_a_tasks_option_wins_over_a_newer_flag(tmp_path, name):
+    (tmp_path / "task.py").write_text(OWN_OPTION.format(name=name))
+    run = train(tmp_path / "run", "--task", f"{tmp_path}/task.py:Mine", f"--{name}", 3, "--max_steps", 1).ok()
+    for script, flags in (("eval", ["--model"]), ("train", ["--resume", "--output_dir"])):
+        config = read_config(script, [*flags, run.folder])
+        assert (config.options[name], config.revision, config.freeze, config.train_data) == (3, *[None] * 3)
+
+
+def test_a_tasks_option_may_not_have_the_name_of_a_flag_of_the_first_release(tmp_path):
+    (tmp_path / "task.py").write_text(OWN_OPTION.format(name="batch_size"))
     with pytest.raises(UserError, match="`batch_size` is already a flag"):
-        read_config("train", ["--task", f"{tmp_path}/batch_size.py:Mine"])
+        read_config("train", ["--task", f"{tmp_path}/task.py:Mine"])

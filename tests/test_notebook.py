@@ -6,9 +6,22 @@ import pytest
 import torch
 from nbclient import NotebookClient
 
+from evenstep.parsing import from_words
 from tests.support.checkout import copy_checkout
 from tests.support.jobs import EXACT, assert_same_run
 from tests.support.launch import ROOT, Group, launch_from_a_notebook, shell, train
+
+OWN_CELL = """
+from evenstep import DatasetTask
+
+class Line(DatasetTask):
+    criterion = torch.nn.MSELoss()
+    def datasets(self): return [(x, 2 * x) for x in torch.randn(20, 1)], None
+    def build_model(self): return torch.nn.Linear(1, 1)
+
+result = launch("train", task=Line)
+print("the same again:", launch("eval", model=result.folder, task=Line).metrics == result.metrics)
+"""
 
 
 def read_notebook():
@@ -25,15 +38,22 @@ def test_the_notebook_runs_top_to_bottom_and_takes_an_edit_of_its_clone(tiny, tm
     author = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
     for command in (["init"], ["add", "."], [*author, "commit", "--message", "All"]):
         shell("git", *command, cwd=origin).ok()
-    flags = [str(flag) for flag in tiny.job("causal-lm")]
+    flags = from_words(map(str, tiny.job("causal-lm")))
     cell_with(notebook, "YOUR_NAME").source += f"\nREPOSITORY, FLAGS = {str(origin)!r}, {flags}"
     edit = "with (CLONE / 'train.py').open('a') as file: file.write('print(6 * 7, __name__)')\n"
-    resuming = cell_with(notebook, '"--resume")')
+    resuming = cell_with(notebook, "resume=True)")
     resuming.source = edit + resuming.source
+    notebook.cells.insert(notebook.cells.index(resuming), nbformat.v4.new_code_cell(OWN_CELL))
+    client, drawn = NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}), []
+    process = client.process_message
+    client.process_message = lambda message, *rest: drawn.append(message) or process(message, *rest)
 
-    NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
+    client.execute()
+    bars = [one["content"]["data"]["text/plain"] for one in drawn if one["msg_type"] == "update_display_data"]
+    assert any("Training" in bar and "loss" in bar for bar in bars) and bars[-1] == ""
     shown = str([cell.get("outputs") for cell in notebook.cells])
     assert "&lt;svg" in shown and "Scored 7 examples" in shown and "is finished" in shown
+    assert "the same again: True" in shown
     assert shown.count("perplexity") >= 3 and "42 evenstep.train" in shown
 
 

@@ -1,6 +1,9 @@
 import os
 import re
 
+import torch
+
+from evenstep.data.cache import cached
 from tests.support import faults
 from tests.support.jobs import needs
 from tests.support.launch import train
@@ -34,3 +37,10 @@ def test_one_process_encodes_and_a_second_run_reuses_it_until_something_changes(
     data.write_text(data.read_text().replace("rain", "road"))
     os.utime(data, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert encoded("edited") == ["3"]
+
+
+def test_a_slice_of_a_tensor_is_stored_without_the_rest():
+    whole = torch.randn(500, 300)
+    stored = cached(None, lambda summary: (({"x": [row], "column": whole[:2, 0]}, ()) for row in whole))
+    assert stored.values.nbytes < 2 * whole.nbytes
+    assert torch.equal(stored[7]["x"][0], whole[7]) and torch.equal(stored[7]["column"], whole[:2, 0])

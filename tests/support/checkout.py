@@ -30,3 +30,10 @@ def edited_checkout(folder, *titles):
 def replace_in(path, old, new):
     assert path.read_text().count(old) == 1, old
     path.write_text(path.read_text().replace(old, new))
+
+
+def loaded_by_card(folder, monkeypatch):
+    (code,) = re.findall(r"```python\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)
+    monkeypatch.chdir(folder)
+    exec(code, names := {})
+    return names

@@ -26,7 +26,14 @@ BUILT_IN = tuple(name for name in MODELS if name in BUILT_IN_TASKS)
 OWN = {"classifier": ("Classifier", "text-classification"), "language-model": ("LanguageModel", "causal-lm")}
 """Jobs of support/tasks.py: the class, and the built-in task whose kind of rows and model it takes."""
 
-JOBS = (*BUILT_IN, "lora", "translation-example", "coordinates-example")
+AROUND_BERT = {
+    "question-answering": ("question_answering.py:QuestionAnswering", "--max_length", 14),
+    "masked-lm": ("masked_lm.py:MaskedLM", "--max_length", 12),
+    "sentence-embedding": ("sentence_embedding.py:SentenceEmbedding", "--group_size", 3),
+}
+"""Examples, with flags that give their rows several windows, or a last group that is short."""
+
+JOBS = (*BUILT_IN, "lora", "translation-example", "coordinates-example", *AROUND_BERT)
 WORDS = "sun rain hill road boat tree bird lamp salt door milk wind stone bread chair river".split()  # noqa: SIM905
 LABELS = ["blue", "green", "red"]
 TEMPLATE = (
@@ -76,9 +83,15 @@ def make_row(task, rng, index):
     if task == "chat":
         roles = ["user", "assistant"] * rng.randint(1, 2)
         return {"messages": [{"role": role, "content": sentence(rng, 5)} for role in roles]}
-    if task == "seq2seq":
+    if task == "question-answering":
+        context = sentence(rng)
+        answer = " ".join(context.split()[index % 3 - 3 :][:2])
+        return {"question": sentence(rng, 3), "context": context, "answers": [answer]}
+    if task in ("seq2seq", "sentence-embedding"):
         return {"source": sentence(rng), "target": sentence(rng, 9)}
-    return {"text": sentence(rng)} | ({} if task == "causal-lm" else {"label": LABELS[index % 3]})
+    return {"text": sentence(rng)} | (
+        {} if task in ("causal-lm", "masked-lm") else {"label": LABELS[index % 3]}
+    )
 
 
 def write_rows(path, rows):
@@ -102,7 +115,9 @@ def make_model(name):
     t, text = transformers, {"vocab_size": 32, "max_position_embeddings": 64, **SHAPE}
     if name == "bert":
         inputs = ["input_ids", "token_type_ids", "attention_mask"]
-        tokenizer = make_tokenizer("<s> $A </s>", pad_token="<pad>", model_input_names=inputs)
+        tokenizer = make_tokenizer(
+            "<s> $A </s>", pad_token="<pad>", mask_token="system", model_input_names=inputs
+        )
         return t.BertForSequenceClassification(
             t.BertConfig(intermediate_size=32, num_labels=3, **text)
         ), tokenizer
@@ -155,6 +170,15 @@ class Tiny:
             return ["--task", f"{ROOT}/examples/coordinates_cnn.py:Coordinates", "--images", rows + 1]
         if name == "pictures":
             return ["--task", own_task("Pictures"), "--pictures", rows + 1]
+        if name in AROUND_BERT:
+            (task, *flags), times = AROUND_BERT[name], 3 if name == "sentence-embedding" else 1
+            data = [
+                "--train_data",
+                self.data(name, rows * times - 1),
+                "--eval_data",
+                self.data(name, held, 1),
+            ]
+            return ["--task", f"{ROOT}/examples/{task}", "--model", self.model("bert"), *data, *flags]
         if name == "adapters":
             return [*self.job("language-model", rows, held), "--model", self.model("llama"), "--lora"]
         kind = (

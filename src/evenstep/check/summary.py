@@ -8,6 +8,7 @@ import numpy as np
 from evenstep.data.splits import Split
 from evenstep.data.stream import rows_digest
 from evenstep.tasks.base import Task
+from evenstep.tasks.shared.overriding import overrides
 
 logger = logging.getLogger(__name__)
 
@@ -21,9 +22,10 @@ def show_data(task: Task, train: Split, held_out: Split | None) -> None:
             continue
         examples = split.examples
         shortest, median, longest = np.percentile(examples.lengths, [0, 50, 100]).astype(int)
+        targets = "" if overrides(task, "count_targets") else f", {examples.targets.sum():,} targets"
         logger.info(
             f"\n{name}{' (the first block of the stream)' * bool(split.stream)}: {len(split.rows):,} rows, "
-            f"{len(examples):,} examples, {examples.targets.sum():,} targets\n"
+            f"{len(examples):,} examples{targets}\n"
             f"  lengths: shortest {shortest}, median {median}, longest {longest}\n"
             f"  rows truncated: {len(examples.truncated_rows()):,}; "
             f"rows without a target: {len(examples.rows_without_targets(labelled_only=False)):,}"

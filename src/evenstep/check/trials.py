@@ -15,6 +15,7 @@ from evenstep.errors import UserError, listing
 from evenstep.fast.probing import locate_error
 from evenstep.layers import train_mode
 from evenstep.module import TaskModule, add_fast_paths, build_on_cpu
+from evenstep.optimizing import own_optimizer, own_scheduler
 from evenstep.tasks.base import Batch, Conditions, Data, Task
 from evenstep.tasks.shared.pretrained import Pretrained
 
@@ -60,6 +61,8 @@ class Trial:
 def try_task(task: Task, train: Split, held_out: Split | None) -> list[str]:
     try:
         module = build_on_cpu(task)
+        optimizer = own_optimizer(task, module.model) or torch.optim.SGD([torch.zeros(1)])
+        own_scheduler(task, optimizer, train.total_steps(task.config))
     except UserError as error:
         return [Fault(str(error))]
     except (AssertionError, RuntimeError) as error:

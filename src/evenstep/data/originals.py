@@ -21,7 +21,7 @@ def find_originals(
     source: Source, layouts: Sequence[Layout], rows: Sequence[Row], has_gaps: bool
 ) -> Originals | None:
     """None where a row isn't one record of the file, as when a task joins or splits records."""
-    places = [(row.get("_file"), row.get("_line")) for row in rows]
+    places: list[tuple] = [(row.get("_file"), row.get("_line")) for row in rows]
     missing, whole, records = set(places), source.role == "eval", []
     if not layouts or (None, None) in missing or len(missing) < len(places):
         return None

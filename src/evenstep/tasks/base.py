@@ -258,10 +258,7 @@ class Task(ABC):
 
     def show(self, data: Data) -> str:
         """An encoded example with its targets marked, for --check."""
-        return ", ".join(
-            f"{key}: {value if np.size(value) <= 16 else f'shape {np.shape(value)}'}"
-            for key, value in data.items()
-        )
+        return outline(data)
 
     # Saving
 
@@ -290,6 +287,15 @@ class Task(ABC):
                 f"The weights in {folder} don't fit the task's model: {' '.join(str(error).split())[:300]} "
                 "Check --model, and the task's own flags."
             ) from error
+
+
+def outline(value: Any) -> str:
+    """Small values as they are, and large ones by their shape."""
+    if isinstance(value, dict):
+        return ", ".join(f"{key}: {outline(item)}" for key, item in value.items())
+    if isinstance(value, list | tuple) and not all(map(np.isscalar, value)):
+        return f"[{', '.join(map(outline, value[:4]))}{', ...' * (len(value) > 4)}]"
+    return str(value) if np.prod(np.shape(value)) <= 16 else f"shape {tuple(np.shape(value))}"
 
 
 def pad(sequences: Sequence[Any], value: float, length: int | None, *, left: bool = False) -> Tensor:

@@ -1,0 +1,116 @@
+"""evenstep.train.run and evenstep.eval.run."""
+
+import json
+import signal
+import sys
+
+import numpy as np
+import pytest
+from evenstep.eval import run as evaluate
+from evenstep.train import main, run
+
+from evenstep import UserError, tasks
+from tests.support.jobs import needs
+from tests.support.launch import Group, launcher, shell
+
+LINE = """
+import torch
+from evenstep import DatasetTask
+from slope import SLOPE
+
+class Line(DatasetTask):
+    criterion = torch.nn.MSELoss()
+    def datasets(self): return [(x, SLOPE * x + 1) for x in torch.randn(20, 1)], None
+    def build_model(self): return torch.nn.Linear(1, 1)
+"""
+SWEEP = """
+from evenstep.train import run
+if __name__ == "__main__":
+    for rate in (0.01, 0.1):
+        result = run(task=Line, learning_rate=rate, report_to="none")
+        print(f"swept {rate} {result.metrics['loss']:.4f}\\n", end="")
+"""
+
+
+@pytest.fixture
+def line(tmp_path):
+    (tmp_path / "slope.py").write_text("SLOPE = 2")
+    (tmp_path / "line.py").write_text(LINE)
+    return tmp_path / "line.py"
+
+
+def in_a_process(work, line):
+    return Group(work, line, cwd=line.parent).wait().ok()
+
+
+def edit_between_runs(file):
+    def loss():
+        result = run(task=f"{file}:Line", learning_rate=np.float64(0.01), max_steps=2, report_to=("none",))
+        assert result.metrics == json.loads((result.folder / "metrics.json").read_text())
+        assert evaluate(model=result.folder).metrics == result.metrics
+        return result.metrics["loss"]
+
+    first = loss()
+    assert loss() == first
+    file.write_text(LINE.replace("x + 1", "x + 5"))
+    second = loss()
+    file.with_name("slope.py").write_text("SLOPE = 7")
+    assert len({first, second, loss()}) == 3
+    main(["--task", f"{file}:Line", "--learning_rate", 1e-3, "--max_steps", 1])
+
+
+def test_each_run_reads_the_tasks_file_and_its_neighbours_afresh(line):
+    in_a_process(edit_between_runs, line)
+
+
+def give_classes(file):
+    sys.path.append(str(file.parent))
+    from line import Line
+
+    class Local(Line):
+        def loss(self, output, batch):
+            if self.config.max_steps == 9 and output.requires_grad:
+                raise UserError("mine")
+            return super().loss(output, batch)
+
+    handler = signal.getsignal(signal.SIGINT)
+    with pytest.raises(UserError, match="mine"):
+        run(task=Local, max_steps=9)
+    assert signal.getsignal(signal.SIGINT) is handler
+    with pytest.raises(UserError, match="Did you mean --batch_size"):
+        run(task=Local, bach_size=2)
+    with pytest.raises(UserError, match="must derive from"):
+        run(task=dict)
+    assert run(task=Local, check=True).folder is None
+
+    local, filed = run(task=Local, max_steps=2), run(task=Line, max_steps=2)
+    assert evaluate(model=filed.folder).metrics == filed.metrics == local.metrics
+    with pytest.raises(UserError, match=r"run\(task=Local"):
+        evaluate(model=local.folder)
+    assert evaluate(model=local.folder, task=Local).metrics == local.metrics
+    assert run(task=Local, output_dir=local.folder, resume=True) == local
+    assert run(task=Local, output_dir=local.folder, resume=True, max_steps=3).metrics != local.metrics
+
+    file.write_text(LINE + "from evenstep.train import run\nrun(task=Line)")
+    with pytest.raises(UserError, match="__main__"):
+        evaluate(model=filed.folder)
+
+
+def test_a_task_may_be_a_class_and_a_mistake_raises(line):
+    in_a_process(give_classes, line)
+
+
+def test_a_sweep_under_the_launcher_gives_every_process_the_results_of_one(line):
+    def sweep(*command):
+        output = shell(*command, line, cwd=line.parent).ok().output
+        return sorted(one for one in output.splitlines() if one.startswith("swept"))
+
+    line.write_text(LINE + SWEEP)
+    alone = sweep("python")
+    assert len(alone) == 2 and sweep(*launcher("multi_cpu", "--num_processes", 2)) == sorted(2 * alone)
+
+
+def test_the_built_in_classes_are_imported_by_name():
+    needs("causal-lm")
+    assert tasks.name_of(tasks.CausalLM) == "causal-lm" and issubclass(tasks.CausalLM, tasks.TextTask)
+    assert not hasattr(tasks, "Absent")
