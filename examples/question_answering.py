@@ -71,6 +71,9 @@ class QuestionAnswering(TextTask):
         offsets, ends = pad([e["offsets"] for e in examples], -1, length), [e["ends"] for e in examples]
         return self.collate_tokens(examples, length) | {"offsets": offsets, "ends": torch.tensor(ends)}
 
+    def head_settings(self) -> dict[str, Any]:
+        return {"num_labels": 2}  # whatever head the model had before
+
     def forward(self, model: nn.Module, batch: dict[str, Any]) -> Tensor:
         """Each token's score as the start and as the end. Padding must have no part in their softmax."""
         output = self.run(model, batch)

@@ -63,7 +63,7 @@ def test_the_notebook_suggests_bf16_only_where_it_is_native(monkeypatch, capsys,
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(major=capability))
     monkeypatch.setattr(torch.version, "cuda", "13.0")
-    exec(cell_with(read_notebook(), "--mixed_precision").source, {"ON_A_TPU": False})
+    exec(cell_with(read_notebook(), "For speed").source, {"ON_A_TPU": False})
     assert suggested in capsys.readouterr().out
 
 

@@ -115,6 +115,7 @@ def parse_value(parser: Parser, name: str, value: Any, flag: About, *, typed: bo
     if typed:
         value = parser.parse_args(to_words({name: value}), defaults=False).as_dict()[name]
     else:
+        value = value.tolist() if hasattr(value, "tolist") else value  # NumPy's, from a sweep
         if any(action.dest == name and action.nargs == "+" for action in parser._actions):
             value = list(value) if isinstance(value, list | tuple) else [value]
         value = parser.parse_object({name: value}, defaults=False).as_dict()[name]

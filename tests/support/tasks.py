@@ -53,6 +53,8 @@ class Classifier(TextTask):
     layouts = [(text_column(*TEXT_NAMES), Column("text_pair", flag="text_pair_column", optional=True), LABEL)]
     auto_class, metrics, report_kind = "AutoModelForSequenceClassification", ("accuracy", "f1"), "classes"
 
+    class_names = property(lambda self: self.classes.names)
+
     def survey(self, rows):
         return fit_classes(rows, self.config, self.model_config)
 

@@ -15,6 +15,7 @@ from evenstep.config import Config
 from evenstep.data.splits import load_splits
 from evenstep.optimizing import own_optimizer, own_scheduler
 from tests.support import faults
+from tests.support.jobs import assert_same_run
 from tests.support.launch import Group, read_lines
 
 EPOCHS, BATCH = 3, 8
@@ -199,6 +200,29 @@ def test_floats_of_uneven_length_are_padded_as_floats():
     task = task_of(nn.CrossEntropyLoss(), items, padding={"inputs": 0})
     inputs = task.collate([task.load({"role": "train", "item": item}, None) for item in (0, 1)], 4)["inputs"]
     assert inputs.dtype == torch.float32 and inputs[..., 1].tolist() == [[0.5, 0, 0, 0], [0.5, 0.5, 0.5, 0]]
+
+
+def run_unmasked(folder):
+    class Unmasked(DatasetTask):
+        criterion, padding = nn.MSELoss(), {"inputs": 0}
+
+        def datasets(self):
+            return [(torch.randn(2 + n // 4, 1), 1.0) for n in range(12)], None
+
+        def build_model(self):
+            return nn.Linear(1, 1)
+
+        def forward(self, model, batch):
+            return model(batch["inputs"]).mean(dim=(1, 2))
+
+    run(task=Unmasked, output_dir=folder, logging_steps=1, report_to="none")
+
+
+def test_a_model_that_padding_would_change_gets_none(tmp_path):
+    one, two = (
+        Group(run_unmasked, tmp_path / str(n), processes=n, folder=tmp_path / str(n)).wait() for n in (1, 2)
+    )
+    assert_same_run(two, one.ok())
 
 
 def test_other_targets_change_the_digest_that_a_resume_compares():

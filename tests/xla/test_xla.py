@@ -14,6 +14,7 @@ from evenstep.storage import saved_steps
 from tests.support import faults
 from tests.support.checkout import edited_checkout
 from tests.support.jobs import (
+    AROUND_BERT,
     BUILT_IN,
     EXACT,
     assert_same_predictions,
@@ -63,6 +64,13 @@ def test_every_task_matches_the_cpu_and_decoding_compiles_nothing(tiny, tmp_path
     for name in again:
         assert_same_predictions(runs[name], runs[name.removeprefix("again-")])
     assert "seq2seq" not in jobs or compiles(runs["again-seq2seq"]) <= 1
+
+
+def test_the_examples_match_the_cpu(tiny, tmp_path):
+    jobs = {name: [*tiny.job(name), *SHORT] for name in (*AROUND_BERT, "coordinates-example")}
+    runs = on_xla(tmp_path, {name: ["train", *flags] for name, flags in jobs.items()})
+    for name, flags in jobs.items():
+        assert_same_run(runs[name], train(tmp_path / f"cpu-{name}", *flags).ok())
 
 
 def test_200_steps_of_uneven_text_take_few_compiles_and_checkpoints_move_both_ways(tiny, tmp_path):

@@ -91,6 +91,7 @@ def make_source(task: Task, role: Role, *, needs_labels: bool = True) -> Source:
         chosen=chosen,
         hints=frozenset(meant_elsewhere if role == "eval" else ()),
         needs_labels=needs_labels,
+        classes=() if needs_labels else tuple(task.class_names),
         reading=ReadingFlags(**{flag.name: getattr(config, flag.name) for flag in fields(ReadingFlags)}),
         label_separator=config.label_separator,
         streaming=config.streaming and role == "train",
@@ -267,7 +268,8 @@ def encode(task: Task, rows: Rows, role: Role) -> Split:
 def key_for(task: Task, *content: Any) -> str | None:
     """The cache's key for what this task makes of `content`."""
     config = task.config
-    if not type(task).__module__.startswith("evenstep"):  # a class given to `run` may depend on any variable
+    was_given = not type(task).__module__.startswith("evenstep")  # to `run`, and may depend on any variable
+    if was_given or not task.caches:
         return None
     # A user's task may read any flag, whatever that flag says it affects.
     flags = config.flat(lambda flag: flag.affects == "examples" or ":" in config.task) | {"output_dir": None}

@@ -1,5 +1,6 @@
 """What the launcher asked for, and the backend for it. What Accelerate would silently change is refused."""
 
+import atexit
 import logging
 import os
 import shutil
@@ -59,7 +60,7 @@ class Launch:
             if error is None:  # after an error, waiting for the others would hang and hide it
                 self.accelerator.wait_for_everyone()
                 self.accelerator.free_memory()  # gloo can deadlock if DDP outlives the process group
-                self.accelerator.end_training()
+                atexit.register(leave_group)
         finally:
             AcceleratorState._reset_state(reset_partial_state=True)
             GradientState._reset_state()
@@ -88,6 +89,12 @@ class Launch:
         if config.torch_compile and backend.fixed_shapes:
             raise UserError("A TPU compiles the model by itself: leave out --torch_compile.")
         return backend
+
+
+def leave_group() -> None:
+    """Only at the exit: under a launcher, a second group would find the first one's addresses."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
 
 
 def has_usable_accelerator() -> bool:

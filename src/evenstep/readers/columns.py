@@ -73,6 +73,7 @@ def choose_columns(
         if column.is_label and not source.needs_labels:
             if column.kind == "label":
                 candidates = [f for f in candidates if f.looks_like_labels or f.name.isdecimal()]
+                candidates = [f for f in candidates if not source.classes or f.holds_any(source.classes)]
             if len(candidates) != 1:
                 continue
         if len(candidates) != 1:

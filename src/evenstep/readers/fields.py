@@ -46,6 +46,12 @@ class Field:
     def looks_like_labels(self) -> bool:
         return self.is_numeric or 2 * len({str(value) for value in self.values}) <= len(self.values)
 
+    def holds_any(self, classes: tuple[str, ...]) -> bool:
+        """By name or by number."""
+        known = {*map(plain, classes), *map(str, range(len(classes)))}
+        found = (one for value in self.values for one in (value, getattr(value, "number", value)))
+        return any(plain(str(one)).removesuffix(".0") in known for one in found)
+
     def could_be(self, kind: str) -> bool:
         if not self.values:
             return False

@@ -25,6 +25,9 @@ class Source:
     """Those of `chosen` that were meant for another file, and may be missing from this one."""
 
     needs_labels: bool = True
+    classes: tuple[str, ...] = ()
+    """Those of a trained model. A column that holds none of them is not guessed to be the label."""
+
     reading: ReadingFlags = field(default_factory=ReadingFlags)
 
     streaming: bool = False

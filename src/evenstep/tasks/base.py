@@ -97,8 +97,14 @@ class Task(ABC):
     rows_version = 1
     """Raise it when `read` comes to give other rows for the same data, so that earlier runs still resume."""
 
+    caches = True
+    """Whether another run may reuse its examples."""
+
     default_model: str | None = None
     metrics: Sequence[str] = ()
+    class_names: Sequence[str] = ()
+    """Where a row has one class. They help eval.py to tell a label from a file's other columns."""
+
     padding: dict[str, float] = {}
     """For the default `collate`: the keys whose values vary in length, and what each is padded with."""
 

@@ -42,6 +42,7 @@ class TextClassification(TextTask):
         return Classes(self.state, self.config, self.model_config)
 
     metrics: Any = property(lambda self: self.classes.metrics)
+    class_names: Any = property(lambda self: self.classes.names)
     report_kind: Any = property(lambda self: self.classes.report_kind)
 
     def survey(self, rows: Sequence[Row]) -> dict[str, Any]:

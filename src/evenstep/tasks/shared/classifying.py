@@ -80,6 +80,7 @@ class Classes:
         self.labels = LabelMap(state.get("labels") or label_names(model_config))
         # With two classes, [0, 1] may be a flag for each or both their numbers. Training decides which.
         self.lists_are_flags = state.get("lists_are_flags", getattr(model_config, "lists_are_flags", True))
+        self.names = self.labels.names if self.problem == SINGLE else []
         self.metrics = METRICS[self.problem]
         self.report_kind = "other" if self.problem == REGRESSION else "classes"
 

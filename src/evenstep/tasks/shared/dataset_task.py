@@ -36,6 +36,7 @@ class DatasetTask(Task):
 
     sample = "the task's Dataset"
     rows_version = 2
+    caches = False
 
     @abstractmethod
     def datasets(self) -> tuple[Any, Any]:
@@ -101,7 +102,10 @@ class DatasetTask(Task):
         return digest([target.half() if isinstance(target, Tensor) else target for target in targets])
 
     def encode(self, row: Row) -> Example:
-        return Example({"role": row["role"], "item": row["item"]})
+        """Items that are padded are fetched once beforehand, since steps are cut by length."""
+        data = {"role": row["role"], "item": row["item"]}
+        loaded = self.load(data, None) if self.padding else {}
+        return Example(data, max((len(loaded[key]) for key in self.padding), default=1))
 
     def load(self, data: Data, rng: np.random.Generator | None) -> Data:
         # Transforms draw from the global generators: anew in each epoch, and always alike in evaluation.
