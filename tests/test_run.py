@@ -1,6 +1,7 @@
 """evenstep.train.run and evenstep.eval.run."""
 
 import json
+import re
 import signal
 import sys
 
@@ -11,7 +12,7 @@ from evenstep.train import main, run
 
 from evenstep import UserError, tasks
 from tests.support.jobs import needs
-from tests.support.launch import Group, launcher, shell
+from tests.support.launch import Group, launcher, run_script, shell
 
 LINE = """
 import torch
@@ -101,13 +102,13 @@ def test_a_task_may_be_a_class_and_a_mistake_raises(line):
 
 
 def test_a_sweep_under_the_launcher_gives_every_process_the_results_of_one(line):
-    def sweep(*command):
-        output = shell(*command, line, cwd=line.parent).ok().output
-        return sorted(one for one in output.splitlines() if one.startswith("swept"))
+    def swept(result):
+        return sorted(re.findall(r"^swept .*", result.ok().output, re.MULTILINE))
 
-    line.write_text(LINE + SWEEP)
-    alone = sweep("python")
-    assert len(alone) == 2 and sweep(*launcher("multi_cpu", "--num_processes", 2)) == sorted(2 * alone)
+    line.write_text(LINE.replace("from slope import SLOPE", "SLOPE = 2") + SWEEP)
+    alone = swept(Group(run_script, str(line), cwd=line.parent).wait())
+    both = swept(shell(*launcher("multi_cpu", "--num_processes", 2, line), cwd=line.parent))
+    assert len(alone) == 2 and both == sorted(2 * alone)
 
 
 def test_the_built_in_classes_are_imported_by_name():

@@ -17,8 +17,6 @@ from evenstep.task_files import import_file
 
 if TYPE_CHECKING:
     from evenstep.tasks.base import Task
-    from evenstep.tasks.base import pad as pad
-    from evenstep.tasks.shared.text import TextTask as TextTask
 
 logger = logging.getLogger(__name__)
 
