@@ -77,6 +77,11 @@ def test_a_reading_flag_without_data_is_an_error(tmp_path, flag, fix):
     train(tmp_path, "--task", needs("text-classification"), f"--{flag}", "a").refused(flag, f"--{fix}_data")
 
 
+def test_a_data_set_with_one_split_is_not_scored_on_its_training_rows_in_silence(tiny, tmp_path):
+    flags = [*tiny.job("classifier")[:4], "--dataset_name", tiny.data("text-classification", 11)]
+    assert "Warning: All rows are shared" in train(tmp_path, *flags, "--max_steps", 1).ok().output
+
+
 def test_the_adam_flags_and_freeze_match_a_plain_loop(tiny, tmp_path):
     def adam(model):
         model.transformer.h[0].requires_grad_(False)

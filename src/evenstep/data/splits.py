@@ -160,6 +160,8 @@ def load_splits(task: Task, accelerator: Accelerator | None = None) -> tuple[Spl
     held: np.ndarray = np.array([], dtype=int)
     if task.config.eval_data or task.eval_sample:
         eval_rows = load_rows(task, source := make_source(task, "eval"))
+        if source.path == task.config.train_data and eval_rows.digest == rows.digest:
+            logger.warning("All rows are shared by train and eval. To hold some out, give only --train_data.")
     else:
         kept, held = hold_out(rows, task.config)
         rows, eval_rows = rows.take(kept), rows.take(held)

@@ -61,7 +61,10 @@ def choose_split(names: Iterable[str], source: Source, where: str) -> str:
             break
     if len(names) == 1 and not source.split and not split_of(names[0]):
         return names[0]
-    raise UserError(f"{where} has the split(s) {listing(names)}. Pick one with --{source.role}_split.")
+    instead = " To hold rows out instead, give it as --train_data alone." * (source.role == "eval")
+    raise UserError(
+        f"{where} has the split(s) {listing(names)}. Pick one with --{source.role}_split.{instead}"
+    )
 
 
 def entries(folder: Path) -> list[Path]:
