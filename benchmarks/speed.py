@@ -26,7 +26,8 @@ import torch
 from evenstep.config import Config
 from evenstep.data.examples import Examples
 from evenstep.data.global_batches import shuffled
-from evenstep.data.splits import encode, load_rows, make_source
+from evenstep.data.sources import make_source
+from evenstep.data.splits import encode, load_rows
 from evenstep.fast.probing import stack_of
 from evenstep.tasks import make_task
 from evenstep.tasks.base import Conditions, Task

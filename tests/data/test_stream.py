@@ -1,7 +1,7 @@
 import pytest
 
 from evenstep.config import Config
-from evenstep.data.splits import make_source
+from evenstep.data.sources import make_source
 from evenstep.data.stream import Stream
 from evenstep.tasks import make_task
 from tests.support import faults

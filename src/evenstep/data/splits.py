@@ -1,38 +1,32 @@
-"""From the data flags to a training and an evaluation split, encoded and cached."""
+"""From the sources to a training and an evaluation split, encoded and cached."""
 
 import json
 import logging
 import math
-import runpy
-import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, fields, replace
-from functools import cache
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from accelerate import Accelerator
-from filelock import FileLock
 
-from evenstep.config import Config, ReadingFlags
-from evenstep.data.cache import CHUNK, Entry, Stored, cache_folder, cached, chunks
+from evenstep.config import Config
+from evenstep.data.cache import CHUNK, Entry, Stored, cached, chunks
+from evenstep.data.cache_keys import key_for
 from evenstep.data.examples import Examples, encode_rows
 from evenstep.data.global_batches import GlobalBatch, global_batches, shuffled, up_to
 from evenstep.data.originals import Originals, find_originals
+from evenstep.data.sources import Role, make_source, refuse_idle_reading_flags
 from evenstep.data.stream import Stream, rows_digest
 from evenstep.distributed.gathering import from_everyone, on_main
 from evenstep.errors import UserError
 from evenstep.readers import Row, Source, locate_row, signature
-from evenstep.storage import digest, written_aside
+from evenstep.storage import digest
 from evenstep.tasks.base import Task, metric
 from evenstep.tasks.shared.overriding import overrides
 
 logger = logging.getLogger(__name__)
-
-PACKAGE = Path(__file__).parents[1]
-Role = Literal["train", "eval"]
-COLUMN_FLAGS = ("text_column", "text_pair_column", "image_column", "label_column")
 
 
 @dataclass(frozen=True)
@@ -44,9 +38,13 @@ class Rows:
     has_gaps: bool = False
     """Whether rows of the file are missing, so that an index no longer tells the line."""
 
+    key: str | None = None
+    """Their key in the cache, if another run may reuse them."""
+
     def take(self, indices: np.ndarray) -> "Rows":
         rows = self.rows[indices] if isinstance(self.rows, Stored) else [self.rows[i] for i in indices]
-        return Rows(rows, digest(self.digest, indices.astype("<i8")), has_gaps=True)
+        which = digest(self.digest, indices.astype("<i8"))
+        return Rows(rows, which, has_gaps=True, key=self.key and digest(self.key, which))
 
 
 @dataclass(frozen=True)
@@ -74,40 +72,6 @@ class Split(Rows):
         return up_to(left, global_batches(self.examples.with_targets(), config, done))
 
 
-def make_source(task: Task, role: Role, *, needs_labels: bool = True) -> Source:
-    config = task.config
-    path = config.train_data or task.sample if role == "train" else config.eval_data or task.eval_sample
-    if path is None:
-        raise UserError(f"This task has no sample of its own: give --{role}_data.")
-    if path.startswith("sample:") and (script := PACKAGE / f"samples/{path[7:]}.py").is_file():
-        path = str(drawn_sample(script))
-    chosen = {flag: getattr(config, flag) for flag in COLUMN_FLAGS if getattr(config, flag) is not None}
-    # Column flags are meant for the training file; the evaluation file may name its columns otherwise.
-    meant_elsewhere = set(chosen) if needs_labels else config.inherited
-    return Source(
-        path,
-        role,
-        targets=getattr(config, f"{role}_targets"),
-        chosen=chosen,
-        hints=frozenset(meant_elsewhere if role == "eval" else ()),
-        needs_labels=needs_labels,
-        classes=() if needs_labels else tuple(task.class_names),
-        reading=ReadingFlags(**{flag.name: getattr(config, flag.name) for flag in fields(ReadingFlags)}),
-        label_separator=config.label_separator,
-        streaming=config.streaming and role == "train",
-    )
-
-
-def drawn_sample(script: Path) -> Path:
-    """A sample that is a script draws its files, once, into the cache."""
-    folder = cache_folder() / script.stem
-    with FileLock(folder.with_suffix(".lock")):
-        if not folder.exists():
-            with written_aside(folder) as partial:
-                runpy.run_path(str(script))["draw_into"](partial)
-    return folder
-
-
 def load_rows(task: Task, source: Source) -> Rows:
     if source.streaming:
         block = Stream(task, source).first_block()
@@ -131,8 +95,9 @@ def read_through_cache(task: Task, source: Source) -> Rows:
     # There is no telling what a task's own reader reads, so its rows are never reused.
     content = None if overrides(task, "read") else signature(source)
     regrouping = task.cache_key() if overrides(task, "regroup") else None
-    stored = cached(content and key_for(task, "rows", content, asdict(source), regrouping), make)
-    return Rows(stored, stored.summary["digest"], has_gaps=stored.summary["skipped"] > 0)
+    key = content and key_for(task, "rows", content, asdict(source), regrouping)
+    stored = cached(key, make)
+    return Rows(stored, stored.summary["digest"], has_gaps=stored.summary["skipped"] > 0, key=key)
 
 
 def hold_out(rows: Rows, config: Config) -> tuple[np.ndarray, np.ndarray]:
@@ -208,7 +173,7 @@ def load_eval_split(task: Task, accelerator: Accelerator) -> Split:
 
 def to_evaluate(task: Task, rows: Rows, source: Source, accelerator: Accelerator | None) -> Split:
     writes = accelerator is not None and accelerator.is_main_process
-    originals = find_originals(source, task.layouts, rows.rows, rows.has_gaps) if writes else None
+    originals = find_originals(source, task.layouts, rows.rows, rows.has_gaps, rows.key) if writes else None
     return replace(encode(task, rows, "eval"), originals=originals)
 
 
@@ -216,23 +181,6 @@ def load_metrics(config: Config) -> None:
     """Done early, so that a mistyped name doesn't fail only after training."""
     for name in config.metrics or ():
         metric(name)
-
-
-def refuse_idle_reading_flags(task: Task) -> None:
-    """They tell of data that the user meant to give, so the bundled sample must not stand in for it."""
-    config = task.config
-    has = {
-        "train": config.train_data or not (task.sample or "").startswith("sample:"),
-        "eval": config.eval_data,
-    }
-    for name in ("train_targets", *(flag.name for flag in fields(ReadingFlags))):
-        roles = [role for role in has if name.startswith(role)] or list(has)
-        if (
-            getattr(config, name) is not None
-            and name not in config.inherited
-            and not any(map(has.get, roles))
-        ):
-            raise UserError(f"--{name} says how to read data, but there is none: give --{roles[0]}_data too.")
 
 
 def refuse_different_data(accelerator: Accelerator | None, *splits: Rows) -> None:
@@ -264,25 +212,4 @@ def encode(task: Task, rows: Rows, role: Role) -> Split:
             f"{len(empty):,} of {what} have no target left within {limit}, and add nothing to the loss. "
             f"The first is {locate_row(rows.rows[int(empty[0])])}."
         )
-    return Split(rows.rows, rows.digest, rows.has_gaps, examples)
-
-
-def key_for(task: Task, *content: Any) -> str | None:
-    """The cache's key for what this task makes of `content`."""
-    config = task.config
-    was_given = not type(task).__module__.startswith("evenstep")  # to `run`, and may depend on any variable
-    if was_given or not task.caches:
-        return None
-    # A user's task may read any flag, whatever that flag says it affects.
-    flags = config.flat(lambda flag: flag.affects == "examples" or ":" in config.task) | {"output_dir": None}
-    return digest(type(task).__name__, flags, code_digest(type(task)), *content)
-
-
-@cache
-def code_digest(kind: type) -> str:
-    """People edit this code, and must not get examples that its old version made. The loops encode none."""
-    modules = [sys.modules.get(base.__module__) for base in kind.__mro__ if issubclass(base, Task)]
-    files = [Path(file) for module in modules if (file := getattr(module, "__file__", None))]
-    folders = {PACKAGE / "data", PACKAGE / "readers", *(file.parent for file in files)}
-    paths = (path for folder in folders for path in folder.glob("*.py"))
-    return digest(sorted(digest(path) for path in paths if path.name not in ("train.py", "eval.py")))
+    return Split(rows.rows, rows.digest, rows.has_gaps, examples=examples)

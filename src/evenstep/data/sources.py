@@ -1,0 +1,66 @@
+"""From the data flags to the `Source` of a split."""
+
+import runpy
+from dataclasses import fields
+from pathlib import Path
+from typing import Literal
+
+from filelock import FileLock
+
+from evenstep.config import ReadingFlags
+from evenstep.data.cache import cache_folder
+from evenstep.errors import UserError
+from evenstep.readers import Source
+from evenstep.storage import written_aside
+from evenstep.tasks.base import Task
+
+PACKAGE = Path(__file__).parents[1]
+Role = Literal["train", "eval"]
+COLUMN_FLAGS = ("text_column", "text_pair_column", "image_column", "label_column")
+
+
+def make_source(task: Task, role: Role, *, needs_labels: bool = True) -> Source:
+    config = task.config
+    path = config.train_data or task.sample if role == "train" else config.eval_data or task.eval_sample
+    if path is None:
+        raise UserError(f"This task has no sample of its own: give --{role}_data.")
+    if path.startswith("sample:") and (script := PACKAGE / f"samples/{path[7:]}.py").is_file():
+        path = str(drawn_sample(script))
+    chosen = {flag: getattr(config, flag) for flag in COLUMN_FLAGS if getattr(config, flag) is not None}
+    # Column flags are meant for the training file; the evaluation file may name its columns otherwise.
+    meant_elsewhere = set(chosen) if needs_labels else config.inherited
+    return Source(
+        path,
+        role,
+        targets=getattr(config, f"{role}_targets"),
+        chosen=chosen,
+        hints=frozenset(meant_elsewhere if role == "eval" else ()),
+        needs_labels=needs_labels,
+        classes=() if needs_labels else tuple(task.class_names),
+        reading=ReadingFlags(**{flag.name: getattr(config, flag.name) for flag in fields(ReadingFlags)}),
+        label_separator=config.label_separator,
+        streaming=config.streaming and role == "train",
+    )
+
+
+def drawn_sample(script: Path) -> Path:
+    """A sample that is a script draws its files, once, into the cache."""
+    folder = cache_folder() / script.stem
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            with written_aside(folder) as partial:
+                runpy.run_path(str(script))["draw_into"](partial)
+    return folder
+
+
+def refuse_idle_reading_flags(task: Task) -> None:
+    """They tell of data that the user meant to give, so the bundled sample must not stand in for it."""
+    config, has_sample = task.config, (task.sample or "").startswith("sample:")
+    has_data = {"train": config.train_data or not has_sample, "eval": config.eval_data}
+    names = ("train_targets", *(flag.name for flag in fields(ReadingFlags)))
+    for name in (
+        name for name in names if getattr(config, name) is not None and name not in config.inherited
+    ):
+        roles = [role for role in has_data if name.startswith(role)] or list(has_data)
+        if not any(has_data[role] for role in roles):
+            raise UserError(f"--{name} says how to read data, but there is none: give --{roles[0]}_data too.")
