@@ -17,6 +17,7 @@ import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -106,6 +107,9 @@ def run_script(script, *argv):
 
 def run_main(script, *argv):
     """As the TPU launcher and a notebook do it. The module is the one that faults.py patches."""
+    # Tests of numbers skip the charts, a third of a tiny run. An edited checkout has its own, and draws.
+    if ("--report_to", "none") in pairwise(argv):
+        importlib.import_module("tests.support.preloaded").report.draw_charts = lambda log: []
     importlib.import_module(f"evenstep.{script}").main(argv)
 
 

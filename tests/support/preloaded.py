@@ -13,15 +13,17 @@ for name in (
     *(f"transformers.models.{m}.modeling_{m}" for m in ("bert", "gpt2", "llama", "t5", "vit", "resnet")),
 ):
     importlib.import_module(name)
+report = importlib.import_module("evenstep.reporting.report")
 
 
 def fill_caches():
-    """transformers compiles a thousand patterns for its first model, and matplotlib loads its fonts."""
+    """transformers compiles a thousand patterns for its first model, matplotlib loads fonts, and so on."""
     from matplotlib.figure import Figure
     from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
     get_checkpoint_conversion_mapping("bert")
     Figure().add_subplot().figure.savefig(io.StringIO(), format="svg")
+    report.load_template()
 
 
 fill_caches()

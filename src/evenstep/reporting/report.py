@@ -55,6 +55,7 @@ def write_report(
     path.write_text(page, encoding="utf-8", errors="replace")
 
 
+@cache
 def load_template() -> jinja2.Template:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters.update(number=format_number, cell=lambda value: shorten(format_value(value)))
