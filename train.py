@@ -113,7 +113,7 @@ def train(config: Config, accelerator: Accelerator, backend: Backend) -> Result:
 
     # `module` is the task's model and loss together. `model` is the same, wrapped for DDP or FSDP.
     module = build_module(task, backend, train_split, eval_split)
-    # A task may have `build_optimizer` and `build_scheduler` of its own.
+    # The task's `build_optimizer` and `build_scheduler` if it has them, or else the two functions above.
     optimizer = own_optimizer(task, module.model) or make_optimizer(module.model, config, backend)
     scheduler = own_scheduler(task, optimizer, total_steps) or make_scheduler(optimizer, config, total_steps)
     model, optimizer, scheduler = accelerator.prepare(module, optimizer, scheduler)

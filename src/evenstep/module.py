@@ -135,12 +135,10 @@ def build_on_cpu(task: Task) -> TaskModule:
 
 
 def freeze(model: nn.Module, prefixes: Sequence[str]) -> None:
-    """A prefix doesn't end inside a number, so `layer.1` leaves `layer.10` alone."""
+    """A prefix doesn't end inside a number, so `layer.1` leaves `layer.10` alone. It may omit peft's own."""
     weights = dict(model.named_parameters(remove_duplicate=False))
     for prefix in prefixes:
-        start = re.compile(
-            rf"(base_model\.model\.)?{re.escape(prefix)}(?!(?<=\d)\d)"
-        )  # as peft wraps it, too
+        start = re.compile(rf"(base_model\.model\.)?{re.escape(prefix)}(?!(?<=\d)\d)")
         if not (names := list(filter(start.match, weights))):
             known = dict.fromkeys(".".join(name.split(".")[: prefix.count(".") + 2]) for name in weights)
             raise UserError(

@@ -12,6 +12,7 @@ import jsonargparse
 from evenstep.config import GROUPS, About, about
 from evenstep.errors import UserError
 from evenstep.tasks import BUILT_IN_TASKS, DEFAULT_TASK, built_in_options
+from evenstep.trainer_flags import is_true
 
 
 def from_words(argv: Iterable[str]) -> dict[str, Any]:
@@ -101,7 +102,7 @@ def argument(flag: Field, hint: Any) -> dict[str, Any]:
 def parse_bool(value: Any) -> bool:
     if str(value).lower() not in ("true", "yes", "false", "no"):
         raise TypeError(f"expected true or false, not {value}")
-    return str(value).lower() in ("true", "yes")
+    return is_true(value)
 
 
 def parse_text(value: Any) -> str:

@@ -17,6 +17,7 @@ from evenstep.layers import train_mode
 from evenstep.module import TaskModule, add_fast_paths, build_on_cpu
 from evenstep.optimizing import own_optimizer, own_scheduler
 from evenstep.tasks.base import Batch, Conditions, Data, Task
+from evenstep.tasks.shared.overriding import overrides
 from evenstep.tasks.shared.pretrained import Pretrained
 
 
@@ -248,7 +249,7 @@ def cuts(trial: Trial) -> Iterator[str]:
 def fast_against_plain(trial: Trial, train: Split, held_out: Split | None) -> Iterator[str]:
     """Losses and gradients, on rows from the shortest to the longest. This leaves the fast paths on."""
     task, found = trial.task, trial.task.dependence
-    if not task.config.fast_paths or type(task).speed_up is Task.speed_up:
+    if not task.config.fast_paths or not overrides(task, "speed_up"):
         return
     examples, _ = uneven_examples(task, train, held_out)
     trial, indices = replace(trial, examples=examples), list(range(len(examples)))

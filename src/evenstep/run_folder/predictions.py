@@ -19,7 +19,8 @@ FORMULA = re.compile(r"(?!-\d+([.,]\d+)?([eE][-+]?\d+)?\Z)(\s*[=+\-@]|[\t\r])") 
 
 def write_predictions(folder: Path, evaluation: Evaluation) -> list[str]:
     """Returns the names of the files."""
-    records = evaluation.split.originals.records if evaluation.split.originals else ()
+    originals = evaluation.split.originals
+    records = list(originals.records) if originals else []  # each pass over the cache would unpickle them
     by_index = {
         index: {"index": index, "prediction": None, "line": r.line} for index, r in enumerate(records)
     }
