@@ -97,6 +97,9 @@ class DataFlags:
         None, "What separates several labels in one cell, such as '|'.", with_model=True
     )
     labels: list[str] | None = option(None, "The classes, in order. Unset: from the data or the model.")
+    ignore_labels: list[str] | None = option(
+        None, "Placeholders for a missing label, such as NA or -1.", with_model=True, gives_way=True
+    )
     problem_type: (
         Literal["single_label_classification", "multi_label_classification", "regression"] | None
     ) = option(None, "Unset: lists are multi-label, fractions are regression, and the rest are classes.")
@@ -202,6 +205,17 @@ class GeneratingFlags:
     max_new_tokens: int = option(
         128, "Most tokens to generate; 0 for the loss alone.", least=0, affects="scores", with_model=True
     )
+    generation_settings: list[str] | None = option(
+        None,
+        "Changes to the model's own generation config, such as min_length=0.",
+        affects="scores",
+        with_model=True,
+        gives_way=True,
+    )
+    source_lang: str | None = option(
+        None, "The sources' language code, for a multilingual model.", with_model=True, gives_way=True
+    )
+    target_lang: str | None = option(None, "The targets' language code.", with_model=True, gives_way=True)
 
 
 @dataclass
@@ -228,7 +242,10 @@ class RunningFlags:
     save_total_limit: int = option(2, "Checkpoints to keep, besides the best one.", least=1, affects="output")
     merge_lora: bool = option(False, "Save a whole model, with the adapters merged in.", affects="output")
     metrics: list[str] | None = option(
-        None, "More metrics: names, or paths of evaluate modules.", affects="output", in_eval=True
+        None,
+        "More metrics: names, or evaluate modules, as path or name:config.",
+        affects="output",
+        in_eval=True,
     )
     report_to: list[str] | None = option(
         None, "Accelerate trackers, or none. Unset: tensorboard.", affects="output"
@@ -287,6 +304,9 @@ class Config(
     known: dict[str, About] = field(default_factory=SHARED_FLAGS.copy)
     inherited: frozenset[str] = frozenset()
     """The flags that were taken from a run folder, and not given this time."""
+
+    resumes_first_release: bool = False
+    """Whether the run is from before labels were recorded, so they must be chosen as they were then."""
 
     @property
     def keeps_best(self) -> bool:

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from evenstep.config import SHARED_FLAGS, About, Config, ReadingFlags, about
 from evenstep.distributed.process import clean_exit, is_first, same_launch
 from evenstep.errors import UserError
+from evenstep.metrics import split_config
 from evenstep.parsing import Parser, from_words, make_parser, parse_value, to_words
 from evenstep.storage import read_model_notes, read_run_config, read_yaml
 from evenstep.task_files import refuse_run_on_import
@@ -152,10 +153,18 @@ def recall(script: Script, flags: Flags) -> Flags:
         return read_run_config(Path(str(flags["output_dir"]))) if resuming else {}
     if not (model := flags.get("model") or flags.get("model_name_or_path")):
         return {}
-    folder = Path(str(model))
-    remembered = read_run_config(folder) or read_model_notes(str(folder)).get("flags", {})
-    forgotten = {"output_dir", *(name for name, flag in SHARED_FLAGS.items() if flag.affects == "speed")}
-    return {name: value for name, value in remembered.items() if name not in forgotten}
+    if remembered := read_run_config(Path(str(model))):
+        forgotten = {"output_dir", *(name for name, flag in SHARED_FLAGS.items() if flag.affects == "speed")}
+        return {name: value for name, value in remembered.items() if name not in forgotten}
+    # A model may be a stranger's, so it doesn't get to say which code runs.
+    notes = read_model_notes(str(model), flags.get("revision")).get("flags", {})
+    if not (Path(str(model)).exists() or "task" in flags or notes.get("task", "") in ("", *BUILT_IN_TASKS)):
+        raise UserError(f"{model} was trained with a task of its own, {notes['task']}. Name it with --task.")
+    return {
+        name: value
+        for name, value in notes.items()
+        if SHARED_FLAGS.get(name, About(with_model=True)).with_model
+    }
 
 
 def forget_superseded(script: Script, kept: Flags, given: Flags) -> None:
@@ -192,7 +201,10 @@ def settled(script: Script, config: Config) -> Config:
         if value := getattr(config, name):
             setattr(config, name, absolute(value))
     if config.metrics:
-        config.metrics = [absolute(name) if "/" in name or "." in name else name for name in config.metrics]
+        config.metrics = [
+            ":".join([absolute(name) if "/" in name or "." in name else name, *part])
+            for name, *part in map(split_config, config.metrics)
+        ]
     file, colon, name = config.task.rpartition(":")
     config.task = absolute(file) + colon + name if colon else config.task
     return config

@@ -75,9 +75,21 @@ def model_source(model: str) -> str:
     return str(folder / "model")
 
 
-def read_model_notes(model: str | None) -> dict[str, Any]:
+def model_file(model: str, name: str, revision: str | None = None) -> Path | None:
+    """A file of a model folder or of a model on the Hub, if it has one."""
+    if Path(model).exists():
+        return file if (file := Path(model_source(model)) / name).is_file() else None
+    from huggingface_hub import hf_hub_download
+
+    with suppress(OSError, ValueError):  # if there is no such model, loading it says why
+        return Path(hf_hub_download(model, name, revision=revision))
+    return None
+
+
+def read_model_notes(model: str | None, revision: str | None = None) -> dict[str, Any]:
     """What evenstep saved beside a model's weights; empty for any other model."""
-    return read_if_there(Path(model_source(model)) / MODEL_NOTES) if model else {}
+    file = model_file(model, MODEL_NOTES, revision) if model else None
+    return read_if_there(file) if file else {}
 
 
 def write_json(path: Path, content: Any) -> None:

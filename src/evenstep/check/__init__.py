@@ -29,6 +29,8 @@ def check_task(config: Config) -> None:
 
     findings = try_task(task, train, held_out)
     logger.info("")
+    for topic, decision in task.decided.items():
+        logger.info(f"{topic}: {decision}.")
     if not any(isinstance(finding, Fault) for finding in findings):
         if task.fast_paths:
             logger.info(f"Fast paths, compared with the plain one: {describe_fast_paths(task.fast_paths)}.")

@@ -22,7 +22,7 @@ from torch import Tensor
 
 from evenstep.storage import write_json, written_aside
 
-logger = logging.getLogger("evenstep.readers")
+logger = logging.getLogger("evenstep")
 
 CHUNK = 1000
 Entry = tuple[Any, tuple[int, ...]]
@@ -115,7 +115,7 @@ def read_entries(path: Path) -> Stored:
 
 @contextmanager
 def collecting_messages() -> Iterator[list[logging.LogRecord]]:
-    """Collect the readers' messages instead of showing them."""
+    """Collect our messages instead of showing them."""
     collector, before = BufferingHandler(sys.maxsize), (logger.handlers, logger.propagate, logger.level)
     logger.handlers, logger.propagate = [collector], False
     logger.setLevel(logging.INFO)

@@ -1,5 +1,7 @@
 """Encoded examples: what the planner and the loops know of the data."""
 
+import logging
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,20 +9,29 @@ from typing import Any
 import numpy as np
 
 from evenstep.data.cache import CHUNK, Entry, Stored, chunks
-from evenstep.readers import Row
+from evenstep.readers import Row, locate_row
 from evenstep.tasks.base import Example
+
+logger = logging.getLogger(__name__)
 
 Encoder = Callable[[list[Row]], list[Example | list[Example]]]
 
 
 def encode_rows(rows: Iterable[Row], encode_many: Encoder) -> Iterator[Entry]:
-    first = 0
+    index, counts, firsts = 0, Counter[str](), dict[str, str]()
     for chunk in chunks(rows, CHUNK):
-        for offset, (row, encoded) in enumerate(zip(chunk, encode_many(chunk), strict=True)):
+        for row, encoded in zip(chunk, encode_many(chunk), strict=True):
+            warnings: dict[str, str] = {}
             for example in encoded if isinstance(encoded, list) else [encoded]:
-                numbers = (first + offset, example.length, example.targets, example.truncated, "label" in row)
+                numbers = (index, example.length, example.targets, example.truncated, "label" in row)
                 yield example.data, tuple(map(int, numbers))
-        first += len(chunk)
+                warnings |= example.warnings or {}
+            for warning, detail in warnings.items():
+                counts[warning] += 1
+                firsts.setdefault(warning, f"{locate_row(row)}: {detail}")
+            index += 1
+    for warning, count in counts.most_common(10):
+        logger.warning(f"{count:,} of {index:,} rows {warning}. The first is {firsts[warning]}")
 
 
 def is_sequence(value: Any) -> bool:

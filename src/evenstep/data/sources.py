@@ -36,9 +36,10 @@ def make_source(task: Task, role: Role, *, needs_labels: bool = True) -> Source:
         chosen=chosen,
         hints=frozenset(meant_elsewhere if role == "eval" else ()),
         needs_labels=needs_labels,
-        classes=() if needs_labels else tuple(task.class_names),
+        classes=() if needs_labels or "eval_data" in config.inherited else tuple(task.class_names),
         reading=ReadingFlags(**{flag.name: getattr(config, flag.name) for flag in fields(ReadingFlags)}),
         label_separator=config.label_separator,
+        ignore_labels=tuple(config.ignore_labels or ()),
         streaming=config.streaming and role == "train",
     )
 

@@ -66,7 +66,7 @@ class Split(Rows):
     def batches(self, config: Config, done: int, position: dict[str, Any] | None) -> Iterator[GlobalBatch]:
         """The global batches that are left after `done` steps."""
         total = self.total_steps(config)
-        left = None if total is None else total - done
+        left = None if total is None else max(total - done, 0)
         if self.stream:
             return up_to(left, self.stream.global_batches(position))
         return up_to(left, global_batches(self.examples.with_targets(), config, done))
@@ -121,7 +121,7 @@ def load_splits(task: Task, accelerator: Accelerator | None = None) -> tuple[Spl
     on_main(accelerator, lambda: load_metrics(task.config))
     refuse_idle_reading_flags(task)
     rows = load_rows(task, source := make_source(task, "train"))
-    task.surveyed = on_main(accelerator, lambda: task.survey(rows.rows))
+    task.surveyed = task.surveyed or on_main(accelerator, lambda: task.survey(rows.rows))
     held: np.ndarray = np.array([], dtype=int)
     if task.config.eval_data or task.eval_sample:
         eval_rows = load_rows(task, source := make_source(task, "eval"))
@@ -212,4 +212,5 @@ def encode(task: Task, rows: Rows, role: Role) -> Split:
             f"{len(empty):,} of {what} have no target left within {limit}, and add nothing to the loss. "
             f"The first is {locate_row(rows.rows[int(empty[0])])}."
         )
+    task.review_split(rows.rows, examples.data)
     return Split(rows.rows, rows.digest, rows.has_gaps, examples=examples)

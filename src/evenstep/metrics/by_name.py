@@ -1,6 +1,7 @@
 """From a metric's name to a function. evaluate takes seconds to import, so it is imported late."""
 
 import math
+import re
 import reprlib
 import warnings
 from collections.abc import Callable, Mapping
@@ -16,7 +17,7 @@ Metric = Callable[[list, list], dict[str, float]]
 
 
 def load_metric(name: str) -> Metric:
-    """A built-in metric, or else the evaluate module at this path or Hub name.
+    """A built-in metric, or else the evaluate module at this path or Hub name, as in `glue:mrpc`.
 
     Call the result on one process, with every row. Rows stay in memory, as evaluate's cache files are shared
     between jobs and can give one job the score of another.
@@ -27,13 +28,18 @@ def load_metric(name: str) -> Metric:
     import evaluate
 
     try:
-        module = evaluate.load(name, keep_in_memory=True)
+        module = evaluate.load(*split_config(name), keep_in_memory=True)
     except Exception as error:  # Loading runs the module's own code, which may raise anything.
         raise UserError(
             f"--metrics: could not load {name!r} ({summary(error)}). Give the path of an evaluate module, "
             f"its Hub name if you are online, or a built-in name: {', '.join(INPUTS_OF)}."
         ) from error
     return partial(compute_loaded, name, module)
+
+
+def split_config(name: str) -> list[str]:
+    """The module and, if one follows a colon, its configuration."""
+    return re.split(r":(?=[\w.-]+$)", name)
 
 
 def compute_built_in(name: str, predictions: list, references: list) -> dict[str, float]:

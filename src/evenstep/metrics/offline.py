@@ -1,6 +1,6 @@
 """The built-in metrics, as one evaluate module. Each imports the library behind it only when it computes."""
 
-import re
+import unicodedata
 from collections.abc import Callable
 from statistics import fmean
 
@@ -9,8 +9,7 @@ import numpy as np
 from datasets import Features, List, Value
 
 from evenstep.metrics.inputs import INPUTS_OF
-
-CHUNK_TAG = re.compile(r"[BIO]|[BIES]-.*")
+from evenstep.metrics.units import WORD, bleu_tokenizer, has_scheme, in_bioes
 
 
 class Offline(evaluate.Metric):
@@ -62,11 +61,12 @@ def mean_correlation(correlate: Callable[..., float], true: np.ndarray, predicte
 
 
 def score_texts(name: str, predictions: list[str], references: list[str]) -> dict[str, float]:
-    """Corpus BLEU or chrF to 100, with sacrebleu's defaults; or the mean ROUGE F-measures, unstemmed."""
+    """Corpus BLEU or chrF to 100, from sacrebleu; or the mean ROUGE F-measures, unstemmed."""
     if name != "rouge":
         from sacrebleu import BLEU, CHRF
 
-        corpus = BLEU(force=True) if name == "bleu" else CHRF()  # force: no warning on tokenized text
+        # With `force`, text that is already tokenized gets no warning.
+        corpus = BLEU(force=True, tokenize=bleu_tokenizer(references)) if name == "bleu" else CHRF()
         return {name: corpus.corpus_score(predictions, [references]).score}
     from rouge_score.rouge_scorer import RougeScorer
 
@@ -77,30 +77,23 @@ def score_texts(name: str, predictions: list[str], references: list[str]) -> dic
 
 
 class RougeTokenizer:
-    """Splits Latin text as rouge_score does, and keeps the other scripts, which it drops and so scores 0."""
-
-    TOKEN = re.compile(
-        r"[a-z0-9]+"
-        r"|[\u3040-\u30ff\u3400-\u9fff]"  # Chinese and Japanese have no spaces: a character is a token.
-        r"|[^\W\x00-\u036f\u1e00-\u9fff]+"
-    )
+    """Splits ASCII text as rouge_score does. That drops every other letter, and this keeps them."""
 
     def tokenize(self, text: str) -> list[str]:
-        return self.TOKEN.findall(text.lower())
+        return WORD.findall(unicodedata.normalize("NFC", text.lower()))
 
 
 def score_tags(predictions: list[list[str]], references: list[list[str]]) -> dict[str, float]:
-    """Scores of entities and the accuracy of words, as conlleval has them."""
+    """The accuracy of words and, if the tags mark entities, their scores as conlleval has them."""
     from seqeval.metrics.sequence_labeling import accuracy_score, precision_recall_fscore_support
 
     if not any(references):
         return {}
-    tags = with_prefixes(references), with_prefixes(predictions)
-    precision, recall, f1, _ = precision_recall_fscore_support(*tags, average="micro", zero_division=0)
-    accuracy = accuracy_score(references, predictions)
-    return {"f1": f1, "precision": precision, "recall": recall, "accuracy": accuracy}
-
-
-def with_prefixes(sentences: list[list[str]]) -> list[list[str]]:
-    """Makes a plain tag an entity of one word. seqeval would take NN and IN for one type, N."""
-    return [[tag if CHUNK_TAG.fullmatch(tag) else f"S-{tag}" for tag in tags] for tags in sentences]
+    accuracy = {"accuracy": accuracy_score(references, predictions)}
+    if not has_scheme({tag for tags in (*references, *predictions) for tag in tags}):
+        return accuracy
+    true, predicted = ([list(map(in_bioes, tags)) for tags in rows] for rows in (references, predictions))
+    precision, recall, f1, _ = precision_recall_fscore_support(
+        true, predicted, average="micro", zero_division=0
+    )
+    return {"f1": f1, "precision": precision, "recall": recall} | accuracy

@@ -1,12 +1,13 @@
 """Parquet files and everything that `datasets` loads: Hub data sets and `save_to_disk` folders."""
 
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from evenstep.errors import UserError
 from evenstep.readers.files import choose_split, local_path
-from evenstep.readers.records import Records
+from evenstep.readers.records import SAMPLE_ROWS, Records
 from evenstep.readers.source import Source
 from evenstep.readers.values import ClassName
 
@@ -23,65 +24,64 @@ def load_dataset(source: Source) -> Any:
             loaded = datasets.load_from_disk(str(path))
         else:
             config, streams = source.reading.dataset_config, source.streaming
-            loaded = datasets.load_dataset(source.path, config, split=source.split, streaming=streams)
+            # A slice such as train[:10%] is passed on. A name is looked up below: dev may be validation.
+            split = (
+                None if re.fullmatch(r"\w*", source.split or "") and source.split != "all" else source.split
+            )
+            loaded = datasets.load_dataset(source.path, config, split=split, streaming=streams)
     # The Hub, the network and the data set's files each fail with types of their own.
     except Exception as error:
+        cause = f"{error} ({error.__cause__})" if error.__cause__ else error
         if path.is_dir():
-            raise UserError(f"{source.path} can't be loaded: {error}") from None
+            raise UserError(f"{source.path} can't be loaded: {cause}") from None
         raise UserError(
-            f"{source.path} is no file or folder here, and loading it from the Hub failed: {error}\n"
+            f"{source.path} is no file or folder here, and loading it from the Hub failed: {cause}\n"
             f"--dataset_config and --{source.role}_split choose a part of a data set."
         ) from None
     return loaded[choose_split(loaded, source, source.path)] if isinstance(loaded, dict) else loaded
 
 
-def _class_namer(feature: Any) -> Callable[[Any], Any] | None:
+def _class_namer(feature: Any, with_names: bool) -> Callable[[Any], Any] | None:
     """A function that turns the ClassLabel numbers in a value into ClassNames; None if there are none."""
     if isinstance(feature, dict):
-        namers = {key: namer for key, inner in feature.items() if (namer := _class_namer(inner))}
+        namers = {key: namer for key, inner in feature.items() if (namer := _class_namer(inner, with_names))}
 
         def name_all(record: Any) -> Any:
             return record and record | {key: namer(record.get(key)) for key, namer in namers.items()}
 
         return name_all if namers else None
     if hasattr(feature, "feature"):
-        item_namer = _class_namer(feature.feature)
+        item_namer = _class_namer(feature.feature, with_names)
         return item_namer and (lambda items: items and [item_namer(item) for item in items])
     if hasattr(feature, "int2str"):
-        classes = {number: ClassName(name, number) for number, name in enumerate(feature.names)}
+        names = tuple(feature.names)
+        carried = names if with_names else ()
+        classes = {number: ClassName(name, number, len(names), carried) for number, name in enumerate(names)}
         classes[-1] = ClassName("", -1)
         return lambda number: classes.get(number, number)
     return None
 
 
 class ArrowRecords(Records):
-    """Rows that are read in batches, from any row on."""
+    """`rows` gives them from any row on."""
 
-    unit = "row"
+    unit, is_arrow = "row", True
 
-    def __init__(self, name: str, features: Any, batches: Callable[[int], Iterator[Any]]) -> None:
-        self.name, self.batches, self.done = name, batches, 0
-        self.name_classes = _class_namer(features) or (lambda record: record)
-
-    def __iter__(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        for batch in self.batches(self.done):
-            for record in batch.to_pylist():
-                self.done += 1
-                yield self.done, self.name_classes(record)
-
-
-class StreamedRecords(Records):
-    unit = "row"
-
-    def __init__(self, name: str, dataset: Any) -> None:
-        self.name, self.done = name, 0
-        self.dataset = dataset.decode(False) if dataset.features else dataset
-        self.name_classes = _class_namer(dataset.features) or (lambda record: record)
+    def __init__(self, name: str, features: Any, rows: Callable[[int], Iterator[Any]]) -> None:
+        self.name, self.rows, self.done = name, rows, 0
+        self.namers = {first: _class_namer(features, with_names=first) for first in (True, False)}
 
     def __iter__(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        for record in self.dataset:
+        for record in self.rows(self.done):
             self.done += 1
-            yield self.done, self.name_classes(record)
+            namer = self.namers[self.done <= SAMPLE_ROWS]
+            yield self.done, namer(record) if namer else record
+
+
+class StreamedRecords(ArrowRecords):
+    def __init__(self, name: str, dataset: Any) -> None:
+        self.dataset = dataset.decode(False) if dataset.features else dataset
+        super().__init__(name, dataset.features, lambda start: iter(self.dataset))
 
     def position(self) -> list[Any]:
         return [self.dataset.state_dict(), self.done]
@@ -98,10 +98,11 @@ def open_dataset(source: Source) -> Records:
     # As Arrow, images stay undecoded.
     table = dataset.with_format("arrow")
 
-    def batches(start: int) -> Iterator[Any]:
-        return (table[first : first + BATCH_ROWS] for first in range(start, len(table), BATCH_ROWS))
+    def rows(start: int) -> Iterator[Any]:
+        for first in range(start, len(table), BATCH_ROWS):
+            yield from table[first : first + BATCH_ROWS].to_pylist()
 
-    return ArrowRecords(source.path, dataset.features, batches)
+    return ArrowRecords(source.path, dataset.features, rows)
 
 
 def open_parquet(path: Path) -> Records:
@@ -127,4 +128,4 @@ def open_parquet(path: Path) -> Records:
         import datasets
 
         features = datasets.Features.from_arrow_schema(first.schema)
-    return ArrowRecords(str(path), features, batches)
+    return ArrowRecords(str(path), features, lambda start: (r for b in batches(start) for r in b.to_pylist()))

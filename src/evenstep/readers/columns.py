@@ -1,5 +1,6 @@
 """The columns that a task wants, and how they are found among those of a file."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
@@ -8,7 +9,9 @@ from evenstep.errors import UserError, listing
 from evenstep.readers.fields import Field, field_at, plain
 from evenstep.readers.source import Source
 
-Kind = Literal["text", "label", "words", "tags", "messages", "image", "raw"]
+logger = logging.getLogger(__name__)
+
+Kind = Literal["text", "label", "words", "tags", "messages", "tools", "image", "raw"]
 
 
 @dataclass(frozen=True)
@@ -73,8 +76,14 @@ def choose_columns(
         if column.is_label and not source.needs_labels:
             if column.kind == "label":
                 candidates = [f for f in candidates if f.looks_like_labels or f.name.isdecimal()]
-                candidates = [f for f in candidates if not source.classes or f.holds_any(source.classes)]
+                candidates = [f for f in candidates if not source.classes or f.holds(source.classes)]
             if len(candidates) != 1:
+                if column.flag and (
+                    spare := [f.name for f in _unused(fields, choice) if not f.is_bookkeeping]
+                ):
+                    logger.info(
+                        f"{file}: predictions only. To score by {listing(spare, 3)}, give --{column.flag}."
+                    )
                 continue
         if len(candidates) != 1:
             raise _undecided(file, column, candidates, fields)
@@ -123,7 +132,7 @@ def _by_name(layout: Layout, fields: list[Field], flagged: dict[str, list[Field]
     for column in layout:
         if column not in choice:
             found = [field for field in _unused(fields, choice) if plain(field.name) in column.obvious_names]
-            if column.kind not in ("image", "raw"):
+            if column.kind not in ("image", "raw", "tools"):
                 found = [field for field in found if not any(isinstance(v, dict) for v in field.values[:1])]
             if found:
                 choice[column] = [field for field in found if plain(field.name) == column.key] or found
@@ -135,8 +144,9 @@ def _shortfall(layout: Layout, choice: Choice) -> tuple[int, ...]:
     missing = [column for column in layout if column not in choice and not column.optional]
     inputs = [column for column in missing if not column.is_label]
     beyond_flags = sum(column.flag is None for column in inputs)
-    wrong_kind = sum(found[0].could_be("messages") != (c.kind == "messages") for c, found in choice.items())
-    return beyond_flags, not choice, len(inputs) + wrong_kind, len(missing)
+    needed = {column: found[0] for column, found in choice.items() if not column.optional}
+    wrong_kind = sum(field.could_be("messages") != (c.kind == "messages") for c, field in needed.items())
+    return beyond_flags, not needed, len(inputs) + wrong_kind, len(missing)
 
 
 def _unused(fields: list[Field], choice: Choice) -> list[Field]:

@@ -1,6 +1,7 @@
 """The rows of one file: its records, with the task's columns picked out and converted."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from operator import itemgetter
@@ -9,10 +10,12 @@ from typing import Any
 
 from evenstep.errors import UserError, listing
 from evenstep.readers import values
-from evenstep.readers.columns import Column, Layout, choose_columns
-from evenstep.readers.fields import Field, dig, find_fields
+from evenstep.readers.columns import Choice, Column, Layout, choose_columns
+from evenstep.readers.fields import Field, dig, find_fields, plain
+from evenstep.readers.messages import as_messages, as_tools, without_nulls
 from evenstep.readers.records import Records
 from evenstep.readers.source import Row, Source
+from evenstep.readers.spans import cut
 
 logger = logging.getLogger(__name__)
 
@@ -21,13 +24,19 @@ def rows_of(
     records: Records, sample: list[Any], source: Source, layouts: Sequence[Layout]
 ) -> Iterator[tuple[int, Row | None]]:
     """Each row with its line. A row that has an empty text or label is None."""
-    choice = choose_columns(records.name, find_fields(sample, records.columns), sample, layouts, source)
-    names = {column: listing(field.name for field in fields) for column, fields in choice.items()}
+    fields = find_fields(sample, records.columns)
+    choice = choose_columns(records.name, fields, sample, layouts, source)
+    names = {column: listing(field.name for field in found) for column, found in choice.items()}
     chosen = ", ".join(f"{column.key} from {name}" for column, name in names.items())
     logger.info(f"{records.name}: {chosen}")
-    getters = [(column, _getter(column, fields, records, source)) for column, fields in choice.items()]
+    getters = [(column, _getter(column, choice, records, source)) for column in choice]
     per_word = [column.key for column in choice if column.kind in ("words", "tags")]
+    # Any field of a chat row might be meant for the model to see.
+    is_chat = any(column.kind == "messages" for layout in layouts for column in layout)
+    unused: Counter[str] = Counter()
     for line, record in records:
+        if is_chat:
+            unused.update(_unused_in(record, records.columns, choice))
         row: Row = {}
         for column, get in getters:
             try:
@@ -48,10 +57,23 @@ def rows_of(
                 )
             row["_file"], row["_line"] = records.name, line
             yield line, row
+    if unused:
+        counts = ", ".join(f"{listing([name])} in {count:,} row(s)" for name, count in unused.most_common(10))
+        logger.warning(f"{records.name}: not used, so the model won't see them: {counts}.")
 
 
-def _getter(column: Column, fields: list[Field], records: Records, source: Source) -> Callable[[Any], Any]:
+def _unused_in(record: Any, columns: list[str] | None, choice: Choice) -> Iterator[str]:
+    used = {plain(f.name if columns else str(f.path[0])) for found in choice.values() for f in found}
+    for name, value in zip(columns, record) if columns else record.items():
+        if plain(name) not in used and not values.is_empty(value) and value not in ([], {}):
+            yield name
+
+
+def _getter(column: Column, choice: Choice, records: Records, source: Source) -> Callable[[Any], Any]:
     """A function from a record to the column's value."""
+    fields = choice[column]
+    if column.kind in ("words", "tags") and (running := _running_text(column.kind, choice)):
+        return running
     convert = _converter(column, fields, records, source)
     if len(fields) > 1:
         names = tuple(field.name for field in fields)
@@ -66,19 +88,38 @@ def _getter(column: Column, fields: list[Field], records: Records, source: Sourc
     return lambda record: convert(pick(record))
 
 
+def _running_text(kind: str, choice: Choice) -> Callable[[Any], Any] | None:
+    """The getter of words or tags, if the file has a text and spans in their place."""
+    text, spans = ([f[0] for column, f in choice.items() if column.kind == one] for one in ("words", "tags"))
+    if not (text and text[0].values and values.is_prose(text[0].values[0])):
+        return None
+
+    def get(record: Any) -> list[str] | None:
+        found = dig(record, spans[0].path) if spans else []
+        words, tags = cut(values.as_text(dig(record, text[0].path)) or "", found)
+        return words or None if kind == "words" else None if values.is_empty(found) else tags
+
+    return get
+
+
 def _converter(column: Column, fields: list[Field], records: Records, source: Source) -> Callable[[Any], Any]:
+    convert: Callable[[Any], Any]
     match column.kind:
         case "label":
-            decimal_comma = any(values.has_decimal_comma(value) for field in fields for value in field.values)
-            return lambda value: values.as_label(value, decimal_comma, source.label_separator)
+            comma = any(values.has_decimal_comma(value) for field in fields for value in field.values)
+            convert = partial(values.as_label, decimal_comma=comma, separator=source.label_separator)
+            ignored = source.ignore_labels
+            return (lambda v: None if str(label := convert(v)) in ignored else label) if ignored else convert
         case "image":
-            return partial(values.as_image, folder=Path(records.name).parent)
+            remote = records.is_arrow and not Path(records.name).is_file()  # only a whole data set's
+            return partial(values.as_image, folder=Path(records.name).parent, may_be_remote=remote)
         case "words":
             return values.as_words
         case "tags":
             return values.as_tags
-        case "messages":
-            return values.as_messages
+        case "messages" | "tools":
+            convert = as_messages if column.kind == "messages" else as_tools
+            return (lambda value: convert(without_nulls(value))) if records.is_arrow else convert
         case "raw":
             return lambda value: None if values.is_empty(value) else value
     return values.as_text

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from evenstep.readers.values import IMAGE_SUFFIXES, BadValue, ClassName, is_empty, is_number
+from evenstep.readers.values import BadValue, ClassName, image_suffixes, is_empty, is_number
 
 _BOOKKEEPING = re.compile(
     r"(.*[ ._#-])?(id|ids|idx|uid|uuid|guid)|index|row|no\.?|nr\.?|#|unnamed: \d+|__index_level_\d+__"
@@ -46,11 +46,12 @@ class Field:
     def looks_like_labels(self) -> bool:
         return self.is_numeric or 2 * len({str(value) for value in self.values}) <= len(self.values)
 
-    def holds_any(self, classes: tuple[str, ...]) -> bool:
-        """By name or by number."""
-        known = {*map(plain, classes), *map(str, range(len(classes)))}
-        found = (one for value in self.values for one in (value, getattr(value, "number", value)))
-        return any(plain(str(one)).removesuffix(".0") in known for one in found)
+    def holds(self, classes: tuple[str, ...]) -> bool:
+        """By name. Any column may hold small numbers, such as a priority, unless the table has no header."""
+        names, found = set(map(plain, classes)), {plain(str(v)).removesuffix(".0") for v in self.values}
+        if all(map(is_number, self.values)):
+            return found <= names or self.name.isdecimal()
+        return bool(found & names) or isinstance(self.values[0], ClassName)
 
     def could_be(self, kind: str) -> bool:
         if not self.values:
@@ -59,7 +60,7 @@ class Field:
         if kind == "text":
             return any(type(value) is str for value in self.values) and not self.is_numeric
         if kind == "image":
-            named = isinstance(first, str) and Path(first).suffix.lower() in IMAGE_SUFFIXES
+            named = isinstance(first, str) and Path(first).suffix.lower() in image_suffixes()
             return named or ("bytes" in first if isinstance(first, dict) else isinstance(first, bytes | Path))
         holds_dicts = isinstance(first, list) and any(isinstance(item, dict) for item in first)
         if kind == "messages":

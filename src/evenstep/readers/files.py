@@ -9,7 +9,7 @@ from pathlib import Path
 from evenstep.errors import UserError, listing
 from evenstep.readers.source import Source
 from evenstep.readers.text_file import format_suffix
-from evenstep.readers.values import IMAGE_SUFFIXES
+from evenstep.readers.values import image_suffixes
 
 logger = logging.getLogger(__name__)
 
@@ -78,11 +78,18 @@ def entries(folder: Path) -> list[Path]:
 def split_folder(folder: Path, source: Source) -> Path:
     """The subfolder of the wanted split, where subfolders are splits; otherwise the folder itself."""
     names = [path.name for path in entries(folder) if path.is_dir()]
-    splits = [name for name in names if name == source.split or name.lower() in sum(_SPLITS.values(), ())]
+    splits = [name for name in names if name == source.split or _is_split(folder / name)]
     # Beside `bus` and `car`, `train` is a class.
     if len(splits) > 1 or (splits and (splits == names or source.split in splits)):
         return folder / choose_split(splits, source, str(folder))
     return folder
+
+
+def _is_split(folder: Path) -> bool:
+    """`training_set` is one if it has class folders. Without them, `bullet_train` is a class."""
+    if folder.name.lower() in sum(_SPLITS.values(), ()):
+        return True
+    return bool(split_of(folder.name)) and any(path.is_dir() for path in entries(folder))
 
 
 def is_saved_dataset(path: Path) -> bool:
@@ -92,7 +99,7 @@ def is_saved_dataset(path: Path) -> bool:
 
 def data_files(folder: Path) -> list[Path]:
     files = [path for path in entries(folder) if path.is_file() and not _NOT_DATA.fullmatch(path.name)]
-    return [file for file in files if file.suffix.lower() not in IMAGE_SUFFIXES]
+    return [file for file in files if file.suffix.lower() not in image_suffixes()]
 
 
 def find_files(name: str, source: Source) -> list[Path]:

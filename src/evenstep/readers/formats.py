@@ -9,7 +9,7 @@ from evenstep.readers.columns import Layout, known_names
 from evenstep.readers.conll import Conll
 from evenstep.readers.dialects import fits
 from evenstep.readers.json_files import is_json_line, open_json
-from evenstep.readers.plain_text import AlignedText, PlainText
+from evenstep.readers.plain_text import FASTTEXT_LABEL, AlignedText, FastText, PlainText
 from evenstep.readers.records import Records
 from evenstep.readers.sheets import Sheet
 from evenstep.readers.source import Source
@@ -36,6 +36,8 @@ def open_file(path: Path, source: Source, layouts: Sequence[Layout]) -> Records:
                 return DelimitedTable(lines, source.reading, known)
             case "conll":
                 return Conll(lines)
+            case "fasttext":
+                return FastText(lines)
         if source.needs_labels and all(any(column.is_label for column in layout) for layout in layouts):
             raise UserError(
                 f"{path} is plain text, with no labels. Give them in --{source.role}_targets, one on each "
@@ -76,6 +78,8 @@ def _text_format(lines: Lines, suffix: str, source: Source, layouts: Sequence[La
     ):
         return "json"
     columns = [column for layout in layouts for column in layout]
+    if suffix not in _TABLES and FASTTEXT_LABEL.search(filled[0]) and any(c.kind == "label" for c in columns):
+        return "fasttext"
     if any(column.kind == "words" for column in columns):
         holds_lists = all("[" in line and "]" in line for line in filled[1:3]) and len(filled) > 1
         return "table" if suffix == ".csv" or holds_lists else "conll"

@@ -1,6 +1,7 @@
 """Files with one text on each line."""
 
 import logging
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,8 @@ from evenstep.readers.records import LineRecords, Records
 from evenstep.readers.text_file import Lines
 
 logger = logging.getLogger(__name__)
+
+FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)\s*")
 
 
 class PlainText(LineRecords):
@@ -34,6 +37,25 @@ class PlainText(LineRecords):
     def seek(self, position: list[Any]) -> None:
         self.lines.seek(position[0])
         self.blank = position[1]
+
+
+class FastText(PlainText):
+    """fastText's lines, whose labels are the words that begin with `__label__`."""
+
+    def __init__(self, lines: Lines) -> None:
+        super().__init__(lines)
+        self.columns = ["text", "label"]
+
+    def __iter__(self) -> Iterator[tuple[int, list[Any]]]:
+        return ((number, self.cells(line)) for number, (line,) in super().__iter__())
+
+    def sample(self) -> list[Any]:
+        return [self.cells(line) for (line,) in super().sample()]
+
+    @staticmethod
+    def cells(line: str) -> list[Any]:
+        labels = FASTTEXT_LABEL.findall(line)
+        return [FASTTEXT_LABEL.sub("", line).strip(), labels if len(labels) > 1 else "".join(labels)]
 
 
 class AlignedText(Records):

@@ -21,7 +21,7 @@ from evenstep.readers.files import (
     split_folder,
 )
 from evenstep.readers.formats import open_aligned, open_file
-from evenstep.readers.images import image_files, image_table, open_image_folder
+from evenstep.readers.images import files_under, image_files, image_table, open_image_folder
 from evenstep.readers.plain_text import AlignedText
 from evenstep.readers.records import Records
 from evenstep.readers.source import Row, Source
@@ -89,7 +89,7 @@ class Reader:
         finally:
             # Also when a stream is left before its end.
             if empty:
-                _warn_of_empty_rows(records, empty, self.skipped - before)
+                _warn_of_empty_rows(records, empty, self.skipped - before, self._source)
 
 
 def read_rows(source: Source, layouts: Sequence[Layout], position: dict[str, Any] | None = None) -> Reader:
@@ -123,10 +123,10 @@ def signature(source: Source) -> str | None:
     if is_saved_dataset(path):
         # Not the caches that `map` leaves beside the data.
         files = sorted(f for f in path.rglob("*") if f.is_file() and not f.name.startswith("cache-"))
-    elif images := _images(source):
-        for image in images:
-            status = image.stat()
-            digest.update(f"{image.absolute()!a} {status.st_size} {status.st_mtime_ns}\n".encode())
+    elif _images(source):
+        for file in files_under(split_folder(path, source)):
+            status = file.stat()
+            digest.update(f"{file.absolute()!a} {status.st_size} {status.st_mtime_ns}\n".encode())
         # The task decides whether it reads the images or the files beside them.
         files = data_files(split_folder(path, source))
     else:
@@ -164,8 +164,10 @@ def _openers(source: Source, layouts: Sequence[Layout]) -> list[Callable[[], Rec
     return [partial(open_file, file, source, layouts) for file in find_files(source.path, source)]
 
 
-def _warn_of_empty_rows(records: Records, lines: list[int], count: int) -> None:
+def _warn_of_empty_rows(records: Records, lines: list[int], count: int, source: Source) -> None:
     shown = [*map(str, lines), *([f"{count - len(lines):,} more"] if count > len(lines) else [])]
     numbers = " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
     where = f"{records.unit}{'s' * (count > 1)} {numbers}"
-    logger.warning(f"{records.name}: left out {count:,} row(s) with an empty text or label, on {where}.")
+    what = "an empty text or label" + ", or one of --ignore_labels" * bool(source.ignore_labels)
+    no_labels = " For a row that has none of the labels, write []." * bool(source.label_separator)
+    logger.warning(f"{records.name}: left out {count:,} row(s) with {what}, on {where}.{no_labels}")

@@ -24,6 +24,8 @@ class Records(ABC):
     is_table = False
     """Whether a record is fit for a row of a spreadsheet."""
 
+    is_arrow = False
+
     @abstractmethod
     def __iter__(self) -> Iterator[tuple[int, Any]]:
         """Each record from the position on, with its line. Never reads ahead of what it has given."""

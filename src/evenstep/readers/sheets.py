@@ -55,7 +55,8 @@ class Sheet(Table):
 
     @staticmethod
     def _rows(sheet: Any, after: int = 0) -> Iterator[list[str]]:
-        for values in sheet.iter_rows(min_row=after + 1, values_only=True):
+        for row in sheet.iter_rows(min_row=after + 1):
+            values = (None if cell.data_type == "e" else cell.value for cell in row)  # an error, such as #N/A
             # Excel writes a carriage return as _x000D_, and openpyxl leaves that as it is.
             cells = ["" if value is None else str(value).replace("_x000D_", "\r").strip() for value in values]
             yield without_padding(cells)

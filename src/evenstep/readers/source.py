@@ -26,7 +26,7 @@ class Source:
 
     needs_labels: bool = True
     classes: tuple[str, ...] = ()
-    """Those of a trained model. A column that holds none of them is not guessed to be the label."""
+    """Those of a trained model. A column that doesn't hold them is not guessed to be the label."""
 
     reading: ReadingFlags = field(default_factory=ReadingFlags)
 
@@ -35,6 +35,9 @@ class Source:
 
     label_separator: str | None = None
     """A label that holds this stays a string, so that `1,2` isn't taken for a number."""
+
+    ignore_labels: tuple[str, ...] = ()
+    """Labels that count as empty."""
 
     @property
     def split(self) -> str | None:

@@ -9,14 +9,9 @@ import math
 import re
 import unicodedata
 from decimal import Decimal
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, Self
-
-from evenstep.errors import listing
-
-IMAGE_SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bot", "model"), "assistant")
 
 _WHOLE = r"[+-]?(?:0|[1-9][0-9]{0,17})"
 _THOUSANDS = r"[+-]?[1-9][0-9]{0,2}"
@@ -34,14 +29,28 @@ class ClassName(str):
     """The name of a class that the data set also numbers."""
 
     number: int
+    among: int
+    """How many classes the data set has."""
 
-    def __new__(cls, name: str, number: int) -> Self:
+    names: tuple[str, ...]
+    """All of them. Only a file's first rows carry these, since every row is stored by itself."""
+
+    def __new__(cls, name: str, number: int, among: int = 0, names: tuple[str, ...] = ()) -> Self:
         self = super().__new__(cls, name)
-        self.number = number
+        self.number, self.among, self.names = number, among, names
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ClassName, (str(self), self.number)
+        return ClassName, (str(self), self.number, self.among, self.names)
+
+
+class Spelled(float):
+    """A fraction that remembers how it was typed: as classes, 4.10 and 4.1 are two."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
 
 
 class NamedValues(list[Any]):
@@ -107,7 +116,7 @@ def as_label(value: Any, decimal_comma: bool = False, separator: str | None = No
     if isinstance(value, int):
         return value
     if isinstance(value, float | Decimal) and math.isfinite(value):
-        return int(value) if value == int(value) else float(value)
+        return int(value) if value == int(value) else value if isinstance(value, Spelled) else float(value)
     raise BadValue(f"{str(value)[:60]} is not a label")
 
 
@@ -125,9 +134,10 @@ def _label_from_text(value: str, decimal_comma: bool, separator: str | None) -> 
         raise BadValue(
             f"`{text}` may be {text.replace(',', '.')} or {text.replace(',', '')}; write it as one of those"
         )
-    if grouped := _GROUPED.fullmatch(text):
-        text = text.replace(grouped[1], "")
-    return as_label(float(text.replace(",", ".")))
+    grouped = _GROUPED.fullmatch(text)
+    number = Spelled((text.replace(grouped[1], "") if grouped else text).replace(",", "."))
+    number.text = text
+    return as_label(number)
 
 
 def _spelled_list(value: Any) -> list[Any] | None:
@@ -162,6 +172,11 @@ def as_list(value: Any) -> list[Any] | None:
     return items or None
 
 
+def is_prose(value: Any) -> bool:
+    """A text, and no list that a table's cell spells out, whole or damaged."""
+    return isinstance(value, str) and not (value.startswith("[") and value.endswith("]"))
+
+
 def as_words(value: Any) -> list[str] | None:
     if (words := as_list(value)) is None:
         return None
@@ -178,35 +193,34 @@ def as_tags(value: Any) -> list[Any] | None:
     return None if all(isinstance(tag, ClassName) and tag.number < 0 for tag in tags) else tags
 
 
-def as_messages(value: Any) -> list[dict[str, Any]] | None:
-    if (turns := as_list(value)) is None:
-        return None
-    return [_message(turn) for turn in turns]
-
-
-def _message(turn: Any) -> dict[str, Any]:
-    if not isinstance(turn, dict):
-        raise BadValue(f"`{str(turn)[:60]}` is not a message with a role and a content")
-    role, content = turn.get("role") or turn.get("from"), turn.get("content", turn.get("value"))
-    if isinstance(content, list) and all(
-        isinstance(p, dict) and isinstance(p.get("text"), str) for p in content
-    ):
-        content = "".join(part["text"] for part in content)
-    if not isinstance(role, str) or not isinstance(content, str):
-        raise BadValue(f"a message needs a text in `role` and in `content`; this one has {listing(turn)}")
-    role = role.strip().lower()
-    return {"role": ROLES.get(role, role), "content": as_text(content) or content}
-
-
-def as_image(value: Any, folder: Path) -> Path | bytes | None:
+def as_image(value: Any, folder: Path, may_be_remote: bool = False) -> Path | bytes | None:
     if isinstance(value, dict):
         value = value.get("bytes") or value.get("path")
     if is_empty(value):
         return None
     if isinstance(value, bytes | Path):
         return value
+    if may_be_remote and "://" in str(value):  # `datasets` points into archives and repositories
+        from datasets.utils.file_utils import xopen
+
+        try:
+            with xopen(value, "rb") as file:
+                return file.read()
+        except (OSError, KeyError, ValueError) as error:
+            raise BadValue(f"the image `{value[:200]}` can't be read: {error}") from None
     for spelling in (str(value), str(value).replace("\\", "/")):
         path = (folder / spelling).absolute()
         if len(spelling) < 1024 and path.is_file():
             return path
     raise BadValue(f"there is no image `{str(value)[:200]}`; paths start from {folder}")
+
+
+@cache
+def image_suffixes() -> set[str]:
+    """Those that Pillow opens, less the formats that it can only identify or needs another program for."""
+    from PIL import Image
+
+    unread = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}
+    return {
+        suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN.keys() - unread
+    }

@@ -46,6 +46,7 @@ def show_start(
         overview["Batch"] = f"{config.batch_size:,} examples a step over all processes; {length}"
         first = next(global_batches(train.examples.with_targets(), config, 0))
         overview["Cut"] = describe_cut(loader, first)
+    overview |= task.decided
     if task.fast_paths:
         overview["Fast"] = describe_fast_paths(task.fast_paths)
     overview["Result"] = describe_dependence(task, training=bool(train))
@@ -56,7 +57,7 @@ def show_start(
         if console.is_terminal:
             table.add_row(name, printable(text))
         else:
-            logger.info(f"{name:<9}{text}")
+            logger.info(f"{name:<8} {text}")
     if console.is_terminal and is_shown():
         console.print("", table, "")
     if train and loader:

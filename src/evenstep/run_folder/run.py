@@ -32,7 +32,7 @@ from evenstep.run_folder.log import Log, tracker_names
 from evenstep.run_folder.named_state import is_schedule, take_apart
 from evenstep.run_folder.progress import Progress
 from evenstep.run_folder.results import Result, merge_adapters, save_model, versions, write_results
-from evenstep.run_folder.resuming import compare_runs
+from evenstep.run_folder.resuming import compare_runs, describe_correction
 from evenstep.tasks.base import Task
 
 logger = logging.getLogger(__name__)
@@ -73,6 +73,7 @@ class RunFolder:
             "rows_version": task.rows_version,
             "versions": versions(),
             "model_commit": task.model_commit,
+            "surveyed": task.surveyed,
             "state": task.state_to_save(),
         }
         """What run.json holds."""
@@ -112,6 +113,8 @@ class RunFolder:
         found = newest_whole(folder / "checkpoints") if config.resume else None
         if finished and not found:
             raise UserError(f"{folder} has no checkpoint to go on from. Start anew with --model {folder}.")
+        if found and (correction := describe_correction(self.summary, summary)):
+            logger.warning(correction)
         if config.resume and not found:
             logger.info(f"No checkpoint in {folder}: starting from the beginning.")
         self.summary["id"] = summary.get("id") or uuid.uuid4().hex

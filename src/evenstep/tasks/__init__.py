@@ -32,16 +32,17 @@ DEFAULT_TASK = min(BUILT_IN_TASKS, key=lambda name: name != "text-classification
 
 def make_task(config: Config) -> "Task":
     task = (config.task_class or task_class(config.task))(config)
-    task.state = storage.read_model_notes(config.model).get("state", {})
+    task.state = storage.read_model_notes(config.model, config.revision).get("state", {})
     folder = Path(config.output_dir or "")
     if config.resume and storage.saved_steps(folder / "checkpoints"):
         # Not fitted again: training a tokenizer, for one, need not give the same result twice.
         summary = storage.read_if_there(folder / "run.json")
         task.state, task.always_fits = summary.get("state", {}), False
+        task.surveyed, config.resumes_first_release = summary.get("surveyed", {}), "surveyed" not in summary
         if storage.read_run_config(folder).get("model") == config.model:  # another is refused later
             task.model_commit = summary.get("model_commit")
-    if config.lora and not getattr(task, "lora_task_type", None):
-        raise UserError(f"--lora is for the built-in text tasks, not for {config.task}: leave it out.")
+    if config.lora and getattr(task, "lora_task_type", None) is None:
+        raise UserError(f"--lora is for the built-in tasks, not for {config.task}: leave it out.")
     for owner in BUILT_IN_TASKS if config.task in BUILT_IN_TASKS else ():
         for flag in fields(built_in_options(owner)):
             is_set = config.task_flags.get(flag.name) not in (None, flag.default)

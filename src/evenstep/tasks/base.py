@@ -52,6 +52,8 @@ class Example:
     """How many terms its loss is the sum of."""
 
     truncated: bool = False
+    warnings: dict[str, str] | None = None
+    """What it loses, as in "have a target with unknown tokens", each with a detail. The rows are counted."""
 
 
 class Conditions(NamedTuple):
@@ -140,6 +142,8 @@ class Task(ABC):
         """The layers that `build_model` found no pretrained weights for."""
         self.fast_paths: dict[str, str | None] = {}
         """Those that were tried, each with the reason why it isn't used, or None."""
+        self.decided: dict[str, str] = {}
+        """What it worked out by itself, by topic. The start of a run and --check show it."""
         self.dependence = Dependence()
 
     # From files to batches
@@ -154,7 +158,7 @@ class Task(ABC):
         return rows
 
     def survey(self, rows: Sequence[Row]) -> dict[str, Any]:
-        """As `fit`, but before rows are held out, and at every start: for the names of the classes."""
+        """As `fit`, but before rows are held out, and for every new run: for the names of the classes."""
         return {}
 
     def fit(self, rows: Sequence[Row]) -> dict[str, Any]:
@@ -174,6 +178,10 @@ class Task(ABC):
     def cache_key(self) -> str:
         """Whatever `encode` depends on besides the row, the flags, `state` and the task's source code."""
         return ""
+
+    def review_split(self, rows: Sequence[Row], examples: Sequence[Data]) -> None:
+        """A look at each encoded split, before the model is built."""
+        return
 
     def load(self, data: Data, rng: np.random.Generator | None) -> Data:
         """Work that is done anew for each use, in a loader worker: decoding and augmenting.

@@ -38,7 +38,14 @@ class CausalLM(TextTask):
 
     def tokenize(self, rows: list[Row]) -> list[list[int]]:
         documents = self.tokenizer([row["text"] for row in rows], return_attention_mask=False, verbose=False)
-        return [[*ids, self.end_token()] for ids in documents["input_ids"]]
+        return [
+            self.ended(ids[self.without_repeats(ids)], row) for ids, row in zip(documents["input_ids"], rows)
+        ]
+
+    def ended(self, ids: list[int], row: Row) -> list[int]:
+        end = self.end_token()
+        has_end = ids[-1:] == [end] or row["text"].rstrip().endswith(self.tokenizer.eos_token)
+        return ids if has_end else [*ids, end]
 
     def regroup(self, rows: Iterable[Row]) -> Iterable[Row]:
         return self.blocks(iter(rows), self.max_length) if self.options.block_size else rows

@@ -1,8 +1,8 @@
 """Conversations, with the loss on the assistant's turns only, their end tokens included."""
 
+import json
 from collections.abc import Iterable
 from functools import cached_property
-from os.path import commonprefix
 from typing import Any
 
 from jinja2 import TemplateError
@@ -12,6 +12,7 @@ from torch.nn import functional
 from evenstep.errors import UserError
 from evenstep.readers import Column, Row, locate_row
 from evenstep.tasks.base import Batch, Conditions, Data, Example, Prediction, pad
+from evenstep.tasks.shared.conversation import Conversation, turn_end
 from evenstep.tasks.shared.generating import GeneratingTask
 from evenstep.tasks.shared.next_token import next_token_labels, perplexity, targets_of, use_chunked_head
 from evenstep.tasks.shared.text import target_column, text_column
@@ -23,20 +24,33 @@ PLAIN_TEMPLATE = (
 )
 """For a model that has no chat template of its own. It is saved with the tokenizer."""
 
+ANSWER = ("completion", "response", "answer", "output", "label")
+PROMPT = Column("prompt", kind="messages", flag="text_column")
+FORMS = (
+    (Column("messages", ("messages", "conversations", "conversation"), "messages", "text_column"),),
+    (
+        text_column("instruction"),
+        Column("input", ("input", "context", "instances.input"), flag="text_pair_column", optional=True),
+        target_column("output", "response", "instances.output"),
+    ),
+    (
+        text_column("prompt", "question", "input", "text"),
+        Column("input", ("context", "passage"), flag="text_pair_column", optional=True),
+        target_column(*ANSWER),
+    ),
+    (PROMPT, Column("completion", ANSWER, "messages", "label_column", is_label=True)),
+    (PROMPT, target_column(*ANSWER)),
+)
+BESIDE_ANY_FORM = (
+    Column("system", ("system", "system_prompt", "system_message"), optional=True),
+    Column("history", kind="messages", optional=True),
+    Column("tools", ("tools", "functions"), "tools", optional=True),
+)
+
 
 class Chat(GeneratingTask):
-    layouts = (
-        (Column("messages", ("messages", "conversations", "conversation"), "messages", "text_column"),),
-        (
-            text_column("instruction"),
-            Column("input", ("input", "context", "instances.input"), flag="text_pair_column", optional=True),
-            target_column("output", "response", "instances.output"),
-        ),
-        (
-            text_column("prompt", "question", "input", "text"),
-            target_column("completion", "response", "answer", "output", "label"),
-        ),
-    )
+    layouts = tuple((*form, *BESIDE_ANY_FORM) for form in FORMS)
+    rows_version = 2
     sample = "sample:chats.jsonl"
     default_model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     auto_class = "AutoModelForCausalLM"
@@ -47,67 +61,61 @@ class Chat(GeneratingTask):
     @cached_property
     def tokenizer(self) -> Any:
         tokenizer = super().tokenizer
-        tokenizer.chat_template = tokenizer.chat_template or PLAIN_TEMPLATE
+        if not tokenizer.chat_template:
+            opens = tokenizer.encode("a")[0] == tokenizer.bos_token_id
+            tokenizer.chat_template = "{{ bos_token }}" * opens + PLAIN_TEMPLATE
+            self.decided["Template"] = "a plain one, since the model has none"
         return tokenizer
 
-    @cached_property
-    def special(self) -> set[int]:
-        added = self.tokenizer.added_tokens_decoder
-        return {self.end_token(), *(number for number, token in added.items() if token.special)}
+    def end_tokens(self) -> list[Any]:
+        return [self.end_token(), turn_end(self.tokenizer)]
 
     def regroup(self, rows: Iterable[Row]) -> Iterable[Row]:
-        """Every form of row becomes `messages`, with the assistant's last answer as the `label`."""
+        """Every form of row becomes `messages`, less the last answer, whose text is the `label`."""
         for row in rows:
-            if "messages" not in row:
-                request = "\n\n".join(part for part in (row.pop("text"), row.pop("input", None)) if part)
-                yield row | {"messages": [{"role": "user", "content": request}]}
-            elif len(row["messages"]) > 1 and row["messages"][-1]["role"] == "assistant":
-                yield row | {"messages": row["messages"][:-1], "label": row["messages"][-1]["content"]}
-            else:
-                yield row
+            request = "\n\n".join(part for part in (row.pop("text", None), row.pop("input", None)) if part)
+            system = row.pop("system", None)
+            messages = [
+                *(row.pop("history", None) or ()),
+                *row.pop("messages", ()),
+                *(
+                    turn | {"weight": 0} if turn["role"] == "assistant" else turn
+                    for turn in row.pop("prompt", ())
+                ),
+                *([{"role": "user", "content": request}] if request else ()),
+                *row.pop("completion", ()),
+            ]
+            if system and messages[0]["content"] != system:
+                messages.insert(0, {"role": "system", "content": system})
+            if "label" not in row and len(messages) > 1 and messages[-1]["role"] == "assistant":
+                answer = messages.pop()
+                row["label"] = answer["content"] or json.dumps(
+                    answer.get("tool_calls", ""), ensure_ascii=False
+                )
+                if answer != {"role": "assistant", "content": row["label"]}:
+                    row["answer"] = answer
+            yield row | {"messages": messages}
 
     def encode(self, row: Row) -> Example:
-        answer = [{"role": "assistant", "content": row["label"]}] if "label" in row else []
-        try:
-            ids, is_target = self.mark_answers(row["messages"] + answer)
-            prompt = self.tokenize(self.render(row["messages"], prompting=True))["input_ids"]
-        except TemplateError as error:
-            raise UserError(f"{locate_row(row)}: the chat template refuses this row: {error}") from error
+        answer = (
+            [row.get("answer") or {"role": "assistant", "content": row["label"]}] if "label" in row else []
+        )
         kept = self.max_length
+        try:
+            conversation = Conversation(self.tokenizer, row["messages"] + answer, row.get("tools"))
+            ids, is_target = conversation.mark_answers(self.ends, kept)
+            prompt = conversation.prompt(len(row["messages"]))
+        except TemplateError as error:
+            raise UserError(
+                f"{locate_row(row)}: the model's chat template can't render this row: "
+                f"{str(error).rstrip('.')}. Change the row, or choose a --model whose template can."
+            ) from error
         room = min(kept, (self.positions or kept + self.new_tokens) - self.new_tokens)
         data = {"input_ids": ids[:kept], "is_target": is_target[:kept], "prompt": prompt[-room:]}
-        return Example(data, len(ids[:kept]), targets=sum(is_target[:kept]), truncated=len(ids) > kept)
+        return Example(data, len(ids[:kept]), sum(is_target[:kept]), len(ids) > kept, conversation.warnings)
 
     def cache_key(self) -> str:
-        return f"{super().cache_key()} {self.new_tokens}"  # a prompt leaves room for the new tokens
-
-    def render(self, messages: list[dict[str, str]], *, prompting: bool = False) -> str:
-        return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompting)
-
-    def tokenize(self, text: str) -> Any:
-        return self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-
-    def mark_answers(self, messages: list[dict[str, str]]) -> tuple[list[int], list[bool]]:
-        """Most templates have no generation markers, so each answer is looked for in the rendered text."""
-        text = self.render(messages)
-        tokens = self.tokenize(text)
-        ids, spans = tokens["input_ids"], tokens["offset_mapping"]
-        is_target, end = [False] * len(ids), 0
-        for turn, message in enumerate(messages):
-            if message["role"] != "assistant" or turn == 0:
-                continue
-            after_prompt = max(end, len(commonprefix([text, self.render(messages[:turn], prompting=True)])))
-            start, end = find_answer(text, message["content"], after_prompt)
-            following = next((i for i, (left, _) in enumerate(spans) if left >= end), len(ids))
-            closing = next((i for i in range(following, len(ids)) if ids[i] in self.special), None)
-            if closing is not None and not text[end : spans[closing][0]].strip():
-                end = spans[closing][1]
-            elif turn == len(messages) - 1:  # the template ends an answer with nothing
-                ids, spans = [*ids, self.end_token()], [*spans, (len(text), len(text) + 1)]
-                is_target, end = [*is_target, False], len(text) + 1
-            for index, (left, right) in enumerate(spans):
-                is_target[index] |= index > 0 and left < end and right > start
-        return ids, is_target
+        return f"{super().cache_key()} {self.ends} {self.new_tokens}"  # a prompt leaves room for new tokens
 
     def collate(self, examples: list[Data], length: int | None) -> Batch:
         batch, prompts = self.collate_tokens(examples, length), [example["prompt"] for example in examples]
@@ -143,11 +151,3 @@ class Chat(GeneratingTask):
 
     def describe(self, row: Row) -> str:
         return "\n".join(f"{message['role']}: {message['content']}" for message in row["messages"])
-
-
-def find_answer(text: str, content: str, after: int) -> tuple[int, int]:
-    """Templates may trim an answer, or drop its reasoning."""
-    for spelling in (content, content.strip(), content.rpartition("</think>")[2].strip()):
-        if (start := text.find(spelling, after)) >= 0:
-            return start, start + len(spelling)
-    raise TemplateError("it rewrites the assistant's text, so the answer can't be found.")

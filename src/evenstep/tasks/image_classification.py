@@ -1,6 +1,5 @@
 """An image -> a class, several classes, or numbers: ResNet, ViT and their kin."""
 
-import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,6 +18,7 @@ from evenstep.errors import UserError
 from evenstep.readers import Column, Row, locate_row
 from evenstep.tasks.base import Batch, Data, Example, Prediction
 from evenstep.tasks.shared.classifying import LABEL, REGRESSION, SINGLE, Classes, fit_classes
+from evenstep.tasks.shared.pictures import open_image, range_warnings
 from evenstep.tasks.shared.pretrained import Pretrained
 
 IMAGE_NAMES = ("image", "img", "image_path", "file_name", "filename", "path")
@@ -37,7 +37,9 @@ class ImageClassification(Pretrained):
     default_model = "microsoft/resnet-50"
     auto_class = "AutoModelForImageClassification"
     architectures = ("ForImageClassification",)
+    lora_task_type = ""
     pipeline_tag = "image-classification"
+    rows_version = 2
 
     @cached_property
     def classes(self) -> Classes:
@@ -53,13 +55,13 @@ class ImageClassification(Pretrained):
     @cached_property
     def processor(self) -> Any:
         """The model's own resizing and scaling, so that `pipeline` later sees the same pixels."""
-        side = self.options.image_size
-        if Path(self.source).is_dir() and not (Path(self.source) / "preprocessor_config.json").exists():
+        side, source = self.options.image_size, self.files.holder_of("preprocessor_config.json")
+        if Path(source).is_dir() and not (Path(source) / "preprocessor_config.json").exists():
             side = side or getattr(self.model_config, "image_size", 224)
             half = [0.5] * getattr(self.model_config, "num_channels", 3)
             processor = transformers.ViTImageProcessorPil(image_mean=half, image_std=half)
         else:
-            processor = self.files.load(transformers.AutoImageProcessor, self.source, backend="pil")
+            processor = self.files.load(transformers.AutoImageProcessor, source, backend="pil")
         for setting in ("size", "crop_size"):
             if side and (size := getattr(processor, setting, None)):
                 sides = {key: side for key, value in dict(size).items() if value}
@@ -84,10 +86,11 @@ class ImageClassification(Pretrained):
 
     def encode(self, row: Row) -> Example:
         data = {"image": row["image"], "label": self.classes.encode(row), "place": self.describe(row)}
-        return Example(data, self.length, targets=int("label" in row))
+        warnings = range_warnings(data["image"], data["place"])
+        return Example(data, self.length, targets=int("label" in row), warnings=warnings)
 
     def load(self, data: Data, rng: np.random.Generator | None) -> Data:
-        image, wanted = open_image(data), self.options.augment or ()
+        image, wanted = open_image(data["image"], data["place"]), self.options.augment or ()
         if rng is not None and "flip" in wanted and rng.random() < 0.5:
             image = ImageOps.mirror(image)
         if rng is not None and "crop" in wanted:
@@ -142,19 +145,6 @@ class ImageClassification(Pretrained):
             'processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")',
             f'predict = transformers.pipeline("{self.pipeline_tag}", model, image_processor=processor)',
         ]
-
-
-def open_image(data: Data) -> Image.Image:
-    source = data["image"]
-    try:
-        with Image.open(source if isinstance(source, Path) else io.BytesIO(source)) as file:
-            image = ImageOps.exif_transpose(file)
-            image.load()
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-        raise UserError(f"Can't read the image {data['place']}: {error}. Replace or remove it.") from error
-    if image.mode.startswith("I;16"):  # `convert` would clip it to white
-        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    return image.convert("RGBA") if "transparency" in image.info else image
 
 
 def random_crop(image: Image.Image, rng: np.random.Generator) -> Image.Image:

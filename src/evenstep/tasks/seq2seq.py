@@ -1,16 +1,23 @@
 """A source text -> a target text, with an encoder-decoder: translation and summaries."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional
 
 from evenstep.config import option
+from evenstep.errors import UserError, listing
+from evenstep.metrics.units import bleu_tokenizer
 from evenstep.readers import Row
 from evenstep.tasks.base import IGNORED, Batch, Data, Example, pad
 from evenstep.tasks.shared.generating import GeneratingTask
 from evenstep.tasks.shared.text import target_column, text_column
+
+UNWRITABLE = "have a target with characters that the tokenizer lacks, so add them to it or change --model"
 
 
 class Seq2Seq(GeneratingTask):
@@ -38,21 +45,65 @@ class Seq2Seq(GeneratingTask):
     metrics = ("bleu", "chrf", "rouge")
     may_pack = False
 
+    @cached_property
+    def tokenizer(self) -> Any:
+        """A multilingual one marks each text with its language, which is English unless it is told."""
+        tokenizer, source, target = super().tokenizer, self.config.source_lang, self.config.target_lang
+        if not hasattr(tokenizer, "src_lang"):
+            if source or target:
+                self.decided["Language"] = "the model has no language codes; T5 is told by --prefix"
+            return tokenizer
+        if tokenizer.tgt_lang:  # it was saved for one pair
+            source, target = source or tokenizer.src_lang, target or tokenizer.tgt_lang
+        codes = list(getattr(tokenizer, "lang_code_to_id", None) or tokenizer.get_added_vocab())
+        for flag, code in (("--source_lang", source), ("--target_lang", target)):
+            if code not in codes:
+                alike = [one for one in codes if one[:2] == (code or "en")[:2].lower()]
+                raise UserError(
+                    f"{self.source} is multilingual, and needs --source_lang and --target_lang. Give {flag} "
+                    f"one of its codes, such as {listing(alike or codes[-5:], 5)}."
+                )
+        tokenizer.src_lang, tokenizer.tgt_lang = source, target
+        tokenizer.init_kwargs |= {"src_lang": source, "tgt_lang": target}
+        self.decided["Language"] = f"from {source} to {target}"
+        return tokenizer
+
+    def fixed_settings(self) -> dict[str, Any]:
+        """Decoding begins with the target's code, which mBART puts after a text and its successors before."""
+        if not hasattr(self.tokenizer, "src_lang"):
+            return super().fixed_settings()
+        first, last = self.tokenizer(text_target="")["input_ids"]
+        start = (
+            {"decoder_start_token_id": last} if first == self.end_token() else {"forced_bos_token_id": first}
+        )
+        return super().fixed_settings() | start
+
     def encode(self, row: Row) -> Example:
         source, source_cut = self.tokenize(text=self.options.prefix + row["text"])
         target, target_cut = self.tokenize(text_target=row.get("label", ""))
+        lost = (
+            {UNWRITABLE: self.tokenizer.decode(target)[:100]}
+            if self.tokenizer.unk_token_id in target
+            else None
+        )
         return Example(
             {"input_ids": source, "labels": target},
             length=max(len(source), len(target)),
             targets=len(target) if "label" in row else 0,
             truncated=source_cut or target_cut,
+            warnings=lost,
         )
 
     def tokenize(self, **text: str) -> tuple[list[int], bool]:
         ids = self.tokenizer(**text, verbose=False)["input_ids"]
-        if len(ids) <= self.max_length:
-            return ids, False
-        return self.tokenizer(**text, truncation=True, max_length=self.max_length)["input_ids"], True
+        if is_cut := len(ids) > self.max_length:
+            ids = self.tokenizer(**text, truncation=True, max_length=self.max_length)["input_ids"]
+        return ids[self.without_repeats(ids)], is_cut
+
+    def review_split(self, rows: Sequence[Row], examples: Sequence[Data]) -> None:
+        super().review_split(rows, examples)
+        if self.generates and "label" in rows[0]:
+            self.decided["BLEU"] = f"by sacrebleu's tokenizer {bleu_tokenizer(row['label'] for row in rows)}"
 
     def collate(self, examples: list[Data], length: int | None) -> Batch:
         labels = pad([example["labels"] for example in examples], IGNORED, length)
@@ -77,3 +128,15 @@ class Seq2Seq(GeneratingTask):
 
     def show(self, data: Data) -> str:
         return f"{self.tokenizer.decode(data['input_ids'])} -> [[{self.tokenizer.decode(data['labels'])}]]"
+
+    def save(self, model: Any, folder: Path) -> None:
+        model.config.prefix = self.options.prefix  # where transformers keeps it
+        super().save(model, folder)
+
+    def loading_code(self) -> list[str]:
+        return [
+            *super().loading_code(),
+            "def predict(text):",
+            '    inputs = tokenizer(model.config.prefix + text, truncation=True, return_tensors="pt")',
+            "    return tokenizer.decode(model.generate(**inputs)[0], skip_special_tokens=True)",
+        ]

@@ -13,7 +13,7 @@ from evenstep.fast.probing import Unfit, trying
 from evenstep.readers import Column, Row
 from evenstep.tasks.base import Batch, Conditions, Data, Example, Prediction
 from evenstep.tasks.shared.classifying import LABEL, REGRESSION, SINGLE, Classes, fit_classes
-from evenstep.tasks.shared.pretrained import without_adapters
+from evenstep.tasks.shared.lora import without_adapters
 from evenstep.tasks.shared.text import TEXT_NAMES, TextTask, text_column
 
 PAIRS = [
@@ -57,9 +57,9 @@ class TextClassification(TextTask):
         tokens = self.tokenizer(texts, truncation=True, max_length=limit, return_attention_mask=False)
         examples = []
         for index, row in enumerate(rows):
-            data = {name: values[index] for name, values in tokens.items()}
-            length = len(data["input_ids"])
-            truncated = length == limit and self.full_length(texts[index]) > length
+            ids = tokens["input_ids"][index]
+            data = {name: values[index][self.without_repeats(ids)] for name, values in tokens.items()}
+            length, truncated = len(data["input_ids"]), len(ids) == limit < self.full_length(texts[index])
             data["label"] = self.classes.encode(row)
             examples.append(Example(data, length, targets=int("label" in row), truncated=truncated))
         return examples

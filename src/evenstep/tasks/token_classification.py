@@ -1,20 +1,24 @@
 """A tag for each word, read off the word's first piece: named entities, parts of speech."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional
 
+from evenstep.metrics.units import has_scheme
 from evenstep.readers import Column, Row
 from evenstep.tasks.base import IGNORED, Batch, Data, Example, Prediction, pad
-from evenstep.tasks.shared.classifying import SINGLE, label_names, label_settings, trained_labels
+from evenstep.tasks.shared.classifying import SINGLE, label_map, label_settings, trained_labels
 from evenstep.tasks.shared.labels import LabelMap, choose_labels
 from evenstep.tasks.shared.text import TextTask
 
+TAG_NAMES = ("ner_tags", "tags", "labels", "label", "ner", "spans", "entities")
 WORDS = Column("text", ("tokens", "words", "text"), "words", "text_column")
-TAGS = Column("label", ("ner_tags", "tags", "labels", "label", "ner"), "tags", "label_column", is_label=True)
+TAGS = Column("label", TAG_NAMES, "tags", "label_column", is_label=True)
 
 
 class TokenClassification(TextTask):
@@ -26,55 +30,81 @@ class TokenClassification(TextTask):
     lora_task_type = "TOKEN_CLS"
     pipeline_tag = "token-classification"
     metrics = ("seqeval",)
-    tokenizer_settings = {"add_prefix_space": True}  # or a byte-level tokenizer would glue words together
+    tokenizer_settings = {"add_prefix_space": True}  # a first word as any other, where the tokenizer can
 
     def survey(self, rows: Sequence[Row]) -> dict[str, Any]:
         seen = {tag for row in rows for tag in as_iob2(row["label"])}
-        return {"labels": choose_labels(seen, self.config.labels, trained_labels(self.model_config, SINGLE))}
+        seen = seen if self.config.resumes_first_release else set(filter(self.is_target, seen))
+        return {"labels": choose_labels(seen, self.config, trained_labels(self.model_config, SINGLE))}
+
+    def is_target(self, tag: Any) -> bool:
+        return str(tag) not in ("", str(IGNORED), *(self.config.ignore_labels or ()))
 
     @cached_property
     def labels(self) -> LabelMap:
-        return LabelMap(self.state.get("labels") or label_names(self.model_config))
+        labels = label_map(self.state, self.config, self.model_config)
+        if not has_scheme(labels.names):
+            self.decided["Scores"] = "of words only; for entities, name the tags: --labels O B-LOC I-LOC ..."
+        return labels
 
     def head_settings(self) -> dict[str, Any]:
         return label_settings(self.labels)
 
     def tag_numbers(self, row: Row) -> list[int]:
         # A model trained on IOB1 may have no B- tag for a type.
-        tags = zip(as_iob2(row["label"]), row["label"])
-        return [self.labels.number(own if self.labels.find(tag) is None else tag, row) for tag, own in tags]
+        pairs = zip(as_iob2(row["label"]), row["label"])
+        tags = [own if self.labels.find(tag) is None else tag for tag, own in pairs]
+        return [self.labels.number(tag, row) if self.is_target(tag) else IGNORED for tag in tags]
+
+    def pieces_of(self, words: list[str]) -> list[list[int]]:
+        """The tokens that open the sentence, those of each word, and those that close it.
+
+        It is tokenized as a running text, as when the model is used, so a word keeps the space before it.
+        """
+        sentence, ends = getattr(words, "sentence", " ".join(words)), [0]
+        for word in words:
+            ends.append(sentence.index(word, ends[-1]) + len(word))
+        tokens = self.tokenizer(sentence, return_offsets_mapping=True, verbose=False)
+        groups: list[list[int]] = [[] for _ in range(len(words) + 2)]
+        outside = 0
+        for token, part, (start, _) in zip(
+            tokens["input_ids"], tokens.sequence_ids(), tokens["offset_mapping"]
+        ):
+            outside = outside if part is None else -1
+            groups[outside if part is None else min(bisect_right(ends, start), len(words))].append(token)
+        return groups
 
     def encode(self, row: Row) -> list[Example]:
         """A long sentence becomes several examples, cut between words."""
-        tokens = self.tokenizer(row["text"], is_split_into_words=True, verbose=False)
-        words: list[list[int]] = [[] for _ in row["text"]]
-        opening: list[int] = []
-        closing: list[int] = []
-        for token, word in zip(tokens["input_ids"], tokens.word_ids()):
-            (words[word] if word is not None else closing if any(words) else opening).append(token)
+        opening, *words, closing = self.pieces_of(row["text"])
         room = self.max_length - len(opening) - len(closing)
-        tags = self.tag_numbers(row) if "label" in row else [0] * len(words)
+        tags = self.tag_numbers(row) if "label" in row else [IGNORED] * len(words)
 
-        windows: list[tuple[list[int], list[int]]] = []
+        windows: list[tuple[list[int], list[int], list[int]]] = []
         for pieces, tag in zip(words, tags):
             pieces = pieces[:room] or [self.tokenizer.unk_token_id or 0]  # an invisible word is still a word
             if not windows or len(windows[-1][0]) + len(pieces) > room:
-                windows.append(([], []))
-            windows[-1][0].extend(pieces)
-            windows[-1][1].extend([tag] + [IGNORED] * (len(pieces) - 1))
+                windows.append(([], [IGNORED] * len(opening), [0] * len(opening)))
+            ids, labels, begins_word = windows[-1]
+            ids += pieces
+            labels += [tag] + [IGNORED] * (len(pieces) - 1)
+            begins_word += [1] + [0] * (len(pieces) - 1)
         return [
             Example(
-                {"input_ids": opening + ids + closing, "labels": [IGNORED] * len(opening) + labels},
+                {"input_ids": opening + ids + closing, "labels": labels, "begins_word": begins_word},
                 length=len(opening) + len(ids) + len(closing),
-                targets=sum(label != IGNORED for label in labels) if "label" in row else 0,
+                targets=sum(label != IGNORED for label in labels),
             )
-            for ids, labels in windows
+            for ids, labels, begins_word in windows
         ]
 
     def collate(self, examples: list[Data], length: int | None) -> Batch:
         batch = self.collate_tokens(examples, length)
         width = batch["inputs"]["input_ids"].shape[1]
-        return batch | {"labels": pad([example["labels"] for example in examples], IGNORED, width)}
+        return batch | {
+            "labels": pad([example["labels"] for example in examples], IGNORED, width),
+            "begins_word": pad([example["begins_word"] for example in examples], 0, width),
+        }
 
     def forward(self, model: nn.Module, batch: Batch) -> Tensor:
         return self.logits(model, batch)  # the same as model(**batch["inputs"]).logits, but faster
@@ -86,14 +116,26 @@ class TokenClassification(TextTask):
         return losses.view_as(labels).sum(dim=1)
 
     def predict(self, model: nn.Module, logits: Tensor, batch: Batch) -> Tensor:
-        return logits.argmax(dim=2).masked_fill(batch["labels"] == IGNORED, IGNORED)
+        return logits.argmax(dim=2).masked_fill(batch["begins_word"] == 0, IGNORED)
 
     def decode(self, row: Row, predicted: list[Any]) -> Prediction:
         tags = [self.labels.names[tag] for window in predicted for tag in window if tag != IGNORED]
-        return {"prediction": tags} | ({"label": self.classes_of(row)} if "label" in row else {})
+        return {"prediction": tags} | ({"label": self.tag_names(row)} if "label" in row else {})
+
+    def tag_names(self, row: Row) -> list[str | None]:
+        return [None if number == IGNORED else self.labels.names[number] for number in self.tag_numbers(row)]
+
+    def measure(self, lines: list[Prediction], loss: float) -> dict[str, float]:
+        """Without the words that have no tag."""
+        kept = [
+            {key: list(compress(line[key], line["label"])) for key in ("prediction", "label")}
+            for line in lines
+            if "label" in line
+        ]
+        return super().measure(kept, loss)
 
     def classes_of(self, row: Row) -> list[Any]:
-        return [self.labels.names[number] for number in self.tag_numbers(row)]
+        return list(filter(None, self.tag_names(row))) if "label" in row else []
 
     def describe(self, row: Row) -> str:
         return " ".join(row["text"])

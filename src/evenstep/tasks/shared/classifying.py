@@ -1,6 +1,7 @@
 """A head with one target per row: one class, several classes, or numbers. For texts and images alike."""
 
 import logging
+import re
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any
@@ -11,7 +12,8 @@ from evenstep.config import Config
 from evenstep.errors import UserError, listing
 from evenstep.readers import Column, NamedValues, Row, as_label, locate_row
 from evenstep.tasks.base import Prediction
-from evenstep.tasks.shared.labels import LabelMap, choose_labels
+from evenstep.tasks.shared.heads import has_head, label_names
+from evenstep.tasks.shared.labels import LabelMap, choose_labels, warn_of_joined_classes
 
 logger = logging.getLogger(__name__)
 
@@ -26,43 +28,63 @@ LABEL_NAMES = (
     *("gold_label", "is_duplicate", "quality"),
 )
 LABEL = Column("label", LABEL_NAMES, "label", "label_column", is_label=True)
+FLAGS = {"true": 1, "false": 0, "yes": 1, "no": 0, "y": 1, "n": 0, "t": 1, "f": 0, "1": 1, "0": 0}
+NUMPY_ROW = re.compile(r"\[ *(?:(?:-?\d+\.?\d*|True|False)(?:\s+|(?=\]))){2,}\]")
 
 
 def fit_classes(rows: Sequence[Row], config: Config, model_config: Any) -> dict[str, Any]:
-    seen: set[Any] = set()
+    spellings: dict[str, Any] = {}
     widths: set[int | None] = set()
+    read = label_of if config.resumes_first_release or config.problem_type == SINGLE else outputs_of
     for row in rows:
-        label = label_of(row, config)
-        seen.update(listed(label))
+        label = read(row, config)
+        for one in listed(label):
+            spellings.setdefault(str(one), one)
         widths.add(len(label) if isinstance(label, list) else None)
-    first = label_of(rows[0], config)
+    seen, first = list(spellings.values()), read(rows[0], config)
     columns = list(first.names) if isinstance(first, NamedValues) else None
-    is_flags = widths != {None} and len(widths) == 1 and seen <= {0, 1} and len(first) > 1
+    is_flags = widths != {None} and len(widths) == 1 and set(seen) <= {0, 1} and len(first) > 1
 
     problem = config.problem_type or guess_problem(seen, widths, bool(columns) and not is_flags, model_config)
     if problem == REGRESSION and any(isinstance(label, str) for label in seen):
-        row = next(row for row in rows if any(isinstance(v, str) for v in listed(label_of(row, config))))
+        row = next(row for row in rows if any(isinstance(v, str) for v in listed(read(row, config))))
         raise UserError(
             f"{locate_row(row)}: the label {row['label']!r} is not a number, and this is a regression. "
-            f"Correct it, or set --problem_type {SINGLE} if each label is a class."
+            f"Correct it, leave it out with --ignore_labels, or set --problem_type {SINGLE} if each label is "
+            "a class."
         )
     if problem == REGRESSION or (problem == MULTI and is_flags):
         width = len(first) if isinstance(first, list) else 1
         names = config.labels or columns or ([str(i) for i in range(width)] if width > 1 else ["score"])
     else:
-        names = choose_labels(seen, config.labels, trained_labels(model_config, problem))
+        names = choose_labels(seen, config, trained_labels(model_config, problem))
+        if set(names) <= spellings.keys():
+            warn_of_joined_classes(names)
+    if problem == REGRESSION:
+        warn_of_scale(seen)
     if problem == SINGLE and len(names) < 2:
         raise UserError(
             f"Every training row has the label {names[0]!r}, and a classifier needs two. Check "
             "--label_column, or list all classes with --labels."
         )
-    if problem == SINGLE and len(names) > max(20, len(rows) // 2):
+    if problem == SINGLE and len(names) > max(20, len(rows) // 2) and len(names) == len(seen):
         logger.warning(f"{len(names):,} classes in {len(rows):,} rows: check --label_column, --problem_type.")
     logger.info(f"Labels: {listing(names, 6)} ({problem.replace('_', ' ')}).")
     return {"labels": names, "problem_type": problem, "lists_are_flags": is_flags}
 
 
-def guess_problem(seen: set[Any], widths: set[int | None], columns_of_values: bool, model_config: Any) -> str:
+def warn_of_scale(targets: list[float]) -> None:
+    low, high = min(targets), max(targets)
+    if max(-low, high) > 20 or 0 < high - low < 0.05:
+        logger.warning(
+            f"The targets run from {low:,g} to {high:,g}, and a head learns numbers of about unit scale. "
+            "Standardize them in the file: subtract their mean, and divide by their standard deviation."
+        )
+
+
+def guess_problem(
+    seen: list[Any], widths: set[int | None], columns_of_values: bool, model_config: Any
+) -> str:
     if any(isinstance(label, float) for label in seen):
         return REGRESSION
     all_numbers = not any(isinstance(label, str) for label in seen)
@@ -77,7 +99,7 @@ class Classes:
     def __init__(self, state: dict[str, Any], config: Config, model_config: Any) -> None:
         self.config = config
         self.problem = state.get("problem_type") or config.problem_type or problem_of(model_config)
-        self.labels = LabelMap(state.get("labels") or label_names(model_config))
+        self.labels = label_map(state, config, model_config)
         # With two classes, [0, 1] may be a flag for each or both their numbers. Training decides which.
         self.lists_are_flags = state.get("lists_are_flags", getattr(model_config, "lists_are_flags", True))
         self.names = self.labels.names if self.problem == SINGLE else []
@@ -93,9 +115,9 @@ class Classes:
         width = len(self.labels.names)
         if "label" not in row:
             return 0 if self.problem == SINGLE else [0.0] * width
-        label = label_of(row, self.config)
         if self.problem == SINGLE:
-            return self.labels.number(label, row)
+            return self.labels.number(label_of(row, self.config), row)
+        label = outputs_of(row, self.config)
         values = listed(label)
         fills_outputs = len(values) == width and not any(isinstance(value, str) for value in values)
         if self.problem == REGRESSION and not fills_outputs:
@@ -152,12 +174,32 @@ def label_of(row: Row, config: Config) -> Any:
     return label
 
 
+def outputs_of(row: Row, config: Config) -> Any:
+    """The label, with a number for each output where it spells those in another way."""
+    label = label_of(row, config)
+    if isinstance(label, str) and NUMPY_ROW.fullmatch(label):
+        label = [as_label(number.rstrip(".")) for number in label[1:-1].split()]
+    if isinstance(label, list):
+        flags = [FLAGS.get(str(value).strip().casefold()) for value in label]
+        if isinstance(label, NamedValues) and None not in flags:
+            return NamedValues(flags, label.names)
+        if len(label) > 1 and all(str(value).casefold() in ("true", "false") for value in label):
+            return flags
+    return label
+
+
 def listed(label: Any) -> list[Any]:
     return label if isinstance(label, list) else [label]
 
 
-def label_names(config: Any) -> list[str]:
-    return [str(name) for _, name in sorted(config.id2label.items())]
+def label_map(state: dict[str, Any], config: Config, model_config: Any) -> LabelMap:
+    """The labels that training chose or, in eval.py, the model's. There --labels renames or reorders them."""
+    own = label_names(model_config)
+    if config.labels and not state.get("labels") and len(config.labels) != len(own):
+        raise UserError(
+            f"--labels has {len(config.labels)} names, but the model's classes are {listing(own)}."
+        )
+    return LabelMap(state.get("labels") or config.labels or own)
 
 
 def label_settings(labels: LabelMap) -> dict[str, Any]:
@@ -171,5 +213,4 @@ def problem_of(config: Any) -> str:
 
 def trained_labels(config: Any, problem: str) -> list[str] | None:
     """The classes of a model that already has a head for this kind of problem."""
-    has_head = any(name.endswith("Classification") for name in config.architectures or ())
-    return label_names(config) if has_head and problem_of(config) == problem else None
+    return label_names(config) if has_head(config) and problem_of(config) == problem else None

@@ -12,8 +12,9 @@ import transformers
 
 from evenstep.config import Config
 from evenstep.errors import UserError
-from evenstep.storage import model_source
+from evenstep.storage import model_file, model_source
 
+ADAPTER_CONFIG = "adapter_config.json"
 # If it were called config.json, transformers would take an adapter's folder for a whole model.
 ADAPTED_CONFIG = "adapted_model_config.json"
 
@@ -24,12 +25,22 @@ class ModelFiles:
         self.source, self.trust_remote_code = model_source(name), config.trust_remote_code
         if config.revision and "revision" not in config.inherited and Path(self.source).is_dir():
             raise UserError(f"--revision chooses a version on the Hub, but {name} is a folder. Leave it out.")
-        adapter_file = Path(self.source) / "adapter_config.json"
-        self.is_adapter = adapter_file.is_file()
-        adapter = json.loads(adapter_file.read_bytes()) if self.is_adapter else {}
+        revision, adapter_file = config.revision, model_file(self.source, ADAPTER_CONFIG, config.revision)
+        if adapter_file and not Path(self.source).exists():  # an adapter is small, so make it a folder
+            with explaining_failure(name):
+                self.source = huggingface_hub.snapshot_download(
+                    name, revision=revision, ignore_patterns="*/*"
+                )
+            revision = None
+        self.is_adapter = adapter_file is not None
+        adapter = json.loads(adapter_file.read_bytes()) if adapter_file else {}
         self.base: str = adapter.get("base_model_name_or_path") or self.source
         """The whole model: `source` itself, unless that is an adapter."""
-        self.commit = commit or find_commit(self.base, adapter.get("revision") or config.revision)
+        self.commit = commit or find_commit(self.base, adapter.get("revision") or revision)
+
+    def holder_of(self, name: str) -> str:
+        """An adapter may have such a file of its own, or leave it to its base."""
+        return self.source if (Path(self.source) / name).exists() else self.base
 
     def load(self, auto: Any, source: str, **settings: Any) -> Any:
         """`trust_remote_code` is always given, since transformers would otherwise ask on stdin."""
@@ -42,6 +53,17 @@ class ModelFiles:
         config, adapted = self.load(transformers.AutoConfig, self.base), Path(self.source) / ADAPTED_CONFIG
         with explaining_failure(self.source):
             return type(config).from_pretrained(adapted) if adapted.is_file() else config
+
+    def load_generation_config(self) -> Any:
+        """Older models keep these settings in config.json."""
+        source, name = self.holder_of("generation_config.json"), "generation_config.json"
+        old = (
+            {}
+            if model_file(source, name, self.commit)
+            else {"config_file_name": "config.json", "_from_model_config": True}
+        )
+        with explaining_failure(source):
+            return transformers.GenerationConfig.from_pretrained(source, revision=self.commit, **old)
 
 
 def find_commit(source: str, revision: str | None) -> str | None:

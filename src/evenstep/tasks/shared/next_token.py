@@ -16,7 +16,7 @@ from torch.nn import functional
 from evenstep.fast.lm_head import probe_head, token_losses
 from evenstep.fast.probing import Unfit, trying
 from evenstep.tasks.base import IGNORED, Batch, Data, pad
-from evenstep.tasks.shared.pretrained import without_adapters
+from evenstep.tasks.shared.lora import without_adapters
 
 
 def next_token_labels(batch: Batch, examples: list[Data], length: int | None) -> Tensor:

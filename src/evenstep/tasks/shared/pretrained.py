@@ -13,6 +13,8 @@ from evenstep.errors import UserError
 from evenstep.fast.frozen import hold_frozen_in
 from evenstep.tasks import BUILT_IN_TASKS, task_class
 from evenstep.tasks.base import Task
+from evenstep.tasks.shared.heads import has_head, label_names, rearrange_head, rows_to_keep
+from evenstep.tasks.shared.lora import add_adapters, merged, without_adapters
 from evenstep.tasks.shared.model_files import ADAPTED_CONFIG, ModelFiles, explaining_failure
 
 
@@ -22,6 +24,8 @@ class Pretrained(Task):
     """Endings of model classes' names. eval.py takes such a model for this task, unless given --task."""
 
     lora_task_type: ClassVar[str | None] = None
+    """peft's name for the task, or "" if it has none. Unset, --lora is refused."""
+
     pipeline_tag: ClassVar[str | None] = None
     always_fits = True  # its weights depend on no state, so that may follow the new data
 
@@ -37,7 +41,10 @@ class Pretrained(Task):
 
     @cached_property
     def model_config(self) -> Any:
-        return self.files.load_config()
+        config = self.files.load_config()
+        if self.files.is_adapter and self.auto_class.endswith("Classification"):
+            config.architectures = [self.auto_class]  # its base may have no head, but the adapter has one
+        return config
 
     def head_settings(self) -> dict[str, Any]:
         """What to change in the model's config, such as its labels."""
@@ -45,17 +52,31 @@ class Pretrained(Task):
 
     def build_model(self) -> nn.Module:
         """In float32 whatever the checkpoint's type, since 16-bit weights would round small updates away."""
-        if not (self.config.lora or self.files.is_adapter):
-            return self.load_model(torch.float32)
-        if self.frozen_type == torch.float32:
-            return self.with_lora(self.load_model(torch.float32))
-        model = self.with_lora(self.load_model("auto"))  # in float32 it might not even fit the host's memory
-        hold_frozen_in(self.frozen_type, model)
+        is_adapted = self.config.lora or self.files.is_adapter
+        is_narrow = is_adapted and self.frozen_type != torch.float32  # it might not even fit in float32
+        settings, old = self.head_settings(), label_names(self.model_config)
+        new = list(settings.get("id2label", {}).values())
+        relabels = new not in ([], old) and has_head(self.model_config) and not self.config.from_scratch
+        as_trained = {key: value for key, value in settings.items() if key not in ("id2label", "label2id")}
+
+        model = self.load_model("auto" if is_narrow else torch.float32, as_trained if relabels else settings)
+        if self.files.is_adapter:
+            model = self.with_its_adapter(model)
+        whole = self.untrained.copy()  # with LoRA, layers that the base doesn't have must be saved whole
+        if relabels:
+            rows, self.decided["Head"] = rows_to_keep(old, new, were_given=bool(self.config.labels))
+            whole.append(rearrange_head(without_adapters(model), len(old), rows))
+            self.untrained += whole[-1:] * (None in rows and whole[-1] not in self.untrained)
+            model.config.update(settings)
+        if self.config.lora and not self.files.is_adapter:
+            model = add_adapters(model, self.config, whole, self.files.commit, **self.lora_settings(model))
+        if is_narrow:
+            hold_frozen_in(self.frozen_type, model)
         return model
 
-    def load_model(self, dtype: torch.dtype | str) -> Any:
+    def load_model(self, dtype: torch.dtype | str, settings: dict[str, Any]) -> Any:
         auto, files, config = getattr(transformers, self.auto_class), self.files, self.files.load_config()
-        config.update(self.head_settings())
+        config.update(settings)
         if hasattr(config, "rescale_every"):  # RWKV would halve weights to evaluate, and we would save those
             config.rescale_every = 0
         if self.config.from_scratch:
@@ -75,47 +96,50 @@ class Pretrained(Task):
         self.untrained = [] if files.is_adapter else sorted({name.rpartition(".")[0] for name in new})
         return model
 
-    def with_lora(self, model: Any) -> nn.Module:
+    def with_its_adapter(self, model: Any) -> Any:
         import peft
 
-        if self.files.is_adapter:
-            with explaining_failure(self.source):
-                return peft.PeftModel.from_pretrained(
-                    model, self.source, is_trainable=True, torch_device="cpu"
-                )
-        lora = peft.LoraConfig(
-            task_type=self.lora_task_type,
-            r=self.config.lora_r,
-            lora_alpha=self.config.lora_alpha,
-            target_modules=self.config.lora_target_modules or "all-linear",
-            fan_in_fan_out=any(type(part).__name__ == "Conv1D" for part in model.modules()),
-            modules_to_save=self.untrained or None,  # random layers must be trained and saved whole
-        )
-        try:
-            return peft.get_peft_model(model, lora, revision=self.files.commit)
-        except ValueError as error:
-            raise UserError(f"LoRA can't adapt {self.source}: {error} Set --lora_target_modules.") from error
+        with explaining_failure(self.source):
+            model = peft.PeftModel.from_pretrained(model, self.source, is_trainable=True, torch_device="cpu")
+        model.peft_config["default"].revision = self.files.commit
+        return model
+
+    def lora_settings(self, model: Any) -> dict[str, Any]:
+        return {"task_type": self.lora_task_type or None}
 
     def state_to_save(self) -> dict[str, Any]:
         """Without the labels, which the model's config holds."""
         return {key: value for key, value in self.state.items() if (key, value) not in self.surveyed.items()}
 
+    @property
+    def saves_adapter(self) -> bool:
+        return (self.config.lora or self.files.is_adapter) and not self.config.merge_lora
+
     def save(self, model: Any, folder: Path) -> None:
         if hasattr(model, "peft_config") and self.config.merge_lora:
-            model = model.to("cpu", torch.float32).merge_and_unload()  # 16 bits would round the adapters away
-        elif hasattr(model, "peft_config"):
-            model.config.to_json_file(folder / ADAPTED_CONFIG)
+            model = merged(model)
+        inner = without_adapters(model)
+        if inner is not model:
+            inner.config.to_json_file(folder / ADAPTED_CONFIG)
+        if not inner.can_generate():
+            model.save_pretrained(folder)
+            return
+        # transformers loads generation settings that it refuses to save, such as an idle temperature.
+        generation, inner.generation_config = inner.generation_config, transformers.GenerationConfig()
         model.save_pretrained(folder)
+        inner.generation_config = generation
+        generation.to_json_file(folder / "generation_config.json")
 
     def loading_code(self) -> list[str]:
         trust = ", trust_remote_code=True" * self.config.trust_remote_code
         load = f"transformers.{self.auto_class}.from_pretrained"
-        if self.config.merge_lora or not (self.config.lora or self.files.is_adapter):
+        if not self.saves_adapter:
             return ["import transformers", f"model = {load}(folder{trust})"]
         return [
             "import peft, transformers",
             "adapter = peft.PeftConfig.from_pretrained(folder)",
-            f'config = transformers.AutoConfig.from_pretrained(f"{{folder}}/{ADAPTED_CONFIG}"{trust})',
+            f'file = transformers.utils.cached_file(folder, "{ADAPTED_CONFIG}")',
+            f"config = transformers.AutoConfig.from_pretrained(file{trust})",
             f"base = {load}(",
             "    adapter.base_model_name_or_path, revision=adapter.revision, config=config,",
             f'    dtype="float32", ignore_mismatched_sizes=True{trust},',
@@ -125,11 +149,6 @@ class Pretrained(Task):
 
     def restore(self, model: nn.Module, folder: Path) -> None:
         """`build_model` has loaded the weights."""
-
-
-def without_adapters(model: Any) -> Any:
-    """The transformers model inside a peft one. Its layers keep their adapters."""
-    return model.get_base_model() if hasattr(model, "peft_config") else model
 
 
 def infer_task(flags: Config) -> str:

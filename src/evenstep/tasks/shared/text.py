@@ -1,11 +1,13 @@
 """What the text tasks share: the tokenizer, the length limit and packed batches."""
 
 import math
+from collections.abc import Sequence
 from functools import cached_property
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
@@ -14,11 +16,13 @@ from evenstep.errors import UserError
 from evenstep.fast.gelu import use_any_shape_gelu
 from evenstep.fast.packing import PACKING, Packing, probe_packing
 from evenstep.fast.probing import SHORT, Unfit, trying
-from evenstep.readers import Column
+from evenstep.readers import Column, Row
 from evenstep.storage import digest
 from evenstep.tasks.base import Batch, Conditions, Data, pad
 from evenstep.tasks.shared.aux_loss import AuxLoss
-from evenstep.tasks.shared.pretrained import Pretrained, without_adapters
+from evenstep.tasks.shared.lora import without_adapters
+from evenstep.tasks.shared.model_files import only_errors_logged
+from evenstep.tasks.shared.pretrained import Pretrained
 
 POSITIONS_AFTER_PADDING = ("roberta", "xlm-roberta", "camembert", "mpnet", "longformer", "data2vec-text")
 TEXT_NAMES = ("text", "sentence", "review", "content", "comment", "comment_text", "tweet", "body", "document")
@@ -39,17 +43,21 @@ class TextTask(Pretrained):
     tokenizer_settings: dict[str, Any] = {}
     may_pack = True
     packing: Packing | None = None
+    added_tokens: Sequence[int] = ()
+    """Those that the embedding needs new rows for."""
 
     @cached_property
     def tokenizer(self) -> Any:
-        source = self.source if (Path(self.source) / "tokenizer_config.json").exists() else self.files.base
+        source = self.files.holder_of("tokenizer_config.json")
         tokenizer = self.files.load(transformers.AutoTokenizer, source, **self.tokenizer_settings)
         if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers silently makes an empty one
             raise UserError(f"{self.source} has no tokenizer files. Save them there, or change --model.")
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
-        # Some have no limit, and saved like that, `pipeline` would crash on a long text.
-        tokenizer.model_max_length = min(tokenizer.model_max_length, self.positions or math.inf)
+        own_limit = tokenizer.init_kwargs.setdefault(
+            "own_max_length", tokenizer.model_max_length
+        )  # see `save`
+        tokenizer.model_max_length = min(own_limit, self.positions or math.inf)
         return tokenizer
 
     @cached_property
@@ -87,6 +95,48 @@ class TextTask(Pretrained):
         if self.tokenizer.eos_token_id is None:
             raise UserError(f"The tokenizer of {self.source} has no end token. Choose a language model.")
         return self.tokenizer.eos_token_id
+
+    @cached_property
+    def framing(self) -> list[int]:
+        """The special tokens that the tokenizer puts around a text."""
+        return self.tokenizer("")["input_ids"]
+
+    def without_repeats(self, ids: list[int]) -> slice:
+        """A text may already have the special tokens that the tokenizer adds."""
+        first, last = (len(ids) > 2 and ids[at] == ids[at + 1] in self.framing for at in (0, -2))
+        return slice(int(first), len(ids) - last)
+
+    def review_split(self, rows: Sequence[Row], examples: Sequence[Data]) -> None:
+        """Only if needed, since some tokenizers come with tokens that their models never had."""
+        size, known = len(self.tokenizer), getattr(self.model_config.get_text_config(), "vocab_size", None)
+        if not known or size <= known:
+            return
+        sequences = (data[key] for data in examples for key in ("input_ids", "labels") if key in data)
+        used = chain([self.tokenizer.pad_token_id or 0], (np.max(ids, initial=0) for ids in sequences))
+        if self.config.streaming or "input_ids" not in examples[0] or any(n >= known for n in used):
+            self.added_tokens = range(known, size)
+            self.decided["Tokens"] = f"the embedding grows from {known:,} to {size:,} rows, for added tokens"
+
+    def load_model(self, dtype: torch.dtype | str, settings: dict[str, Any]) -> Any:
+        model = super().load_model(dtype, settings)
+        if self.added_tokens:
+            with only_errors_logged():
+                model.resize_token_embeddings(len(self.tokenizer))
+        return model
+
+    def lora_settings(self, model: Any) -> dict[str, Any]:
+        """The rows of added tokens are trained too."""
+        if not self.added_tokens:
+            return super().lora_settings(model)
+        layers = {
+            part.weight: part
+            for part in (model.get_output_embeddings(), model.get_input_embeddings())
+            if part
+        }
+        rows = {
+            name: list(self.added_tokens) for name, part in model.named_modules() if part in layers.values()
+        }
+        return super().lora_settings(model) | {"trainable_token_indices": rows}
 
     def build_model(self) -> nn.Module:
         # transformers would build a "causal" BERT all the same, whose tokens can see their own targets.
@@ -150,6 +200,7 @@ class TextTask(Pretrained):
 
     def save(self, model: Any, folder: Path) -> None:
         super().save(model, folder)
+        self.tokenizer.model_max_length = self.max_length  # so that `pipeline` cuts where the run did
         self.tokenizer.save_pretrained(folder)
 
     def loading_code(self) -> list[str]:

@@ -1,0 +1,141 @@
+"""A conversation as the model's template renders it, and which of its tokens are the answers.
+
+An answer is what the template adds after the prompt, up to its end token. A template may rewrite earlier
+turns, as Qwen3 drops their reasoning, so a prompt need not be how the whole text begins. The two are lined
+up at the prompt's last message, which is found by rendering once more with a mark in each.
+"""
+
+import re
+from bisect import bisect_left
+from collections import Counter
+from os.path import commonprefix
+from typing import Any
+
+from jinja2 import TemplateError
+
+from evenstep.errors import listing
+
+Message = dict[str, Any]
+MARK = re.compile("\ufdd0([0-9]+)\ufdd0")  # Unicode keeps this character for a program's own use
+READ_BY_US = {"role", "content", "tool_calls", "tool_call_id"}
+
+
+def turn_end(tokenizer: Any) -> int | None:
+    """The token that the template puts after an answer. A base model's own end token is another."""
+    turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "\ufdd0"}]
+    after = tokenizer.apply_chat_template(turns, tokenize=False).rpartition("\ufdd0")[2]
+    first = next(iter(tokenizer.encode(after.strip(), add_special_tokens=False)), None)
+    return first if first in tokenizer.added_tokens_decoder and first != tokenizer.unk_token_id else None
+
+
+class Conversation:
+    """Raises TemplateError for what the template can't render. What it only leaves out is in `warnings`."""
+
+    def __init__(self, tokenizer: Any, messages: list[Message], tools: list[Any] | None) -> None:
+        self.tokenizer, self.messages, self.tools = tokenizer, messages, tools
+        self.text = self.render(messages)
+        self.warnings: dict[str, str] = {}
+        self.marked = [with_mark(message, turn) for turn, message in enumerate(messages)]
+        self.places = self.find_marks()
+        self.check_context()
+
+    def render(self, messages: list[Message], *, prompting: bool = False, with_tools: bool = True) -> str:
+        tools = self.tools if with_tools else None
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages, tools=tools, tokenize=False, add_generation_prompt=prompting
+            )
+        except (TypeError, ValueError, LookupError) as error:  # from the template's own expressions
+            raise TemplateError(str(error)) from error
+
+    def tokenize(self, text: str) -> Any:
+        return self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+
+    def prompt(self, turns: int) -> list[int]:
+        return self.tokenize(self.render(self.messages[:turns], prompting=True))["input_ids"]
+
+    def find_marks(self) -> dict[int, int]:
+        """Where in the text each marked turn begins."""
+        pieces, places, place = MARK.split(self.render(self.marked)), {}, 0
+        if "".join(pieces[::2]) != self.text:
+            raise TemplateError("it rewrites the text of a message, so the answers can't be found")
+        for before, turn in zip(pieces[::2], pieces[1::2]):
+            places[int(turn)] = place = place + len(before)
+        return places
+
+    def mark_answers(self, ends: list[int], limit: int) -> tuple[list[int], list[bool]]:
+        """The tokens, and whether each of the first `limit` is a target."""
+        tokens = self.tokenize(self.text)
+        ids, starts = tokens["input_ids"], [start for start, _ in tokens["offset_mapping"]] + [len(self.text)]
+        is_target, end = [False] * len(ids), 0
+        for turn, message in enumerate(self.messages):
+            if message["role"] != "assistant" or turn == 0 or end >= limit:
+                continue
+            prompt = self.render(self.marked[:turn], prompting=True)
+            if self.messages[turn - 1]["role"] == "assistant" and end and ids[end - 1] in ends:
+                closer = self.tokenizer.convert_ids_to_tokens(ids[end - 1])
+                lined_up = self.text[: starts[end - 1]] + closer + prompt.rpartition(closer)[2]
+            else:
+                *before, tail = MARK.split(prompt)
+                lined_up = self.text[: self.places[int(before[-1])] if before else 0] + tail
+            start = max(1, end, len(commonprefix([ids, self.tokenize(lined_up)["input_ids"]])))
+
+            next_turn = min((at for at in self.places.values() if at > starts[start]), default=len(self.text))
+            said = message["content"].rpartition("</think>")[2].strip()
+            found = self.text.find(said, starts[start - 1], next_turn)
+            after_text = max(start, bisect_left(starts, found + len(said))) if found >= 0 else start
+            bound = bisect_left(starts, next_turn)
+            end = next((index + 1 for index in range(after_text, bound) if ids[index] in ends), 0)
+            if not end and turn == len(self.messages) - 1:  # the template ends an answer with nothing
+                ids, is_target = [*ids, self.tokenizer.eos_token_id], [*is_target, False]
+                end = len(ids)
+            end = end or (bound if "tool_calls" in message else after_text)
+            self.check_answer(message, self.text[starts[start - 1] : starts[min(end, len(starts) - 1)]])
+            is_target[start:end] = [message.get("weight") != 0] * (end - start)
+        return ids, is_target
+
+    def check_answer(self, message: Message, rendered: str) -> None:
+        calls = Counter(call["function"]["name"] for call in message.get("tool_calls", ()))
+        if any(rendered.count(name) < count for name, count in calls.items()):
+            raise TemplateError(f"it leaves out the tool call {listing(calls)}")
+        thought, _, said = message["content"].rpartition("</think>")
+        if said.strip() not in rendered and not calls:
+            raise TemplateError("it rewrites the assistant's text, so the answer can't be found")
+        parts = {"text beside a tool call": said, "reasoning": thought.replace("<think>", "")}
+        parts |= {f"`{key}`": value for key, value in other_fields(message).items() if isinstance(value, str)}
+        for name, part in parts.items():
+            if part.strip() not in rendered:
+                self.warn_of(name, part)
+
+    def check_context(self) -> None:
+        """A part isn't rendered if the text is the same without it."""
+        messages, first = self.messages, self.messages[0]
+        lost = [m for turn, m in enumerate(messages) if self.marked[turn] != m and turn not in self.places]
+        if first["role"] == "system" and first["content"].strip() not in self.text:
+            lost += [first] * (self.render(messages[1:]) == self.text)
+        if lost:
+            raise TemplateError(f"it leaves out a message with the role {listing([lost[0]['role']])}")
+        # Some data sets also list the tools in the system message.
+        names = (str(tool.get("function", tool).get("name")) for tool in self.tools or ())
+        is_listed = all(first["role"] == "system" and name in first["content"] for name in names)
+        if not is_listed and self.render(messages, with_tools=False) == self.text:
+            raise TemplateError("it has no place for `tools` and tool calls")
+        for key, value in {k: v for message in messages for k, v in other_fields(message).items()}.items():
+            if self.render([{k: v for k, v in m.items() if k != key} for m in messages]) == self.text:
+                self.warn_of(f"`{key}`", value)
+
+    def warn_of(self, part: str, value: Any) -> None:
+        self.warnings[f"have {part} in a turn where the chat template leaves it out"] = listing([value])
+
+
+def with_mark(message: Message, turn: int) -> Message:
+    """After any space or tag that opens the text, since templates trim the one and look for the other."""
+    role, text = message["role"], message["content"]
+    if role == "assistant" or (role == "system" and turn == 0) or not text.strip():
+        return message
+    return message | {"content": re.sub(r"^\s*(<\w+>)?", f"\\g<0>\ufdd0{turn}\ufdd0", text)}
+
+
+def other_fields(message: Message) -> Message:
+    fields = {key: value for key, value in message.items() if key not in READ_BY_US and value not in ("", [])}
+    return {key: value for key, value in fields.items() if not (key == "weight" and value in (0, 1))}
