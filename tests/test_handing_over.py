@@ -10,7 +10,7 @@ import torch
 
 from evenstep.run_folder.predictions import as_cell
 from tests.support.checkout import loaded_by_card
-from tests.support.jobs import EXACT, JOBS, assert_same_predictions, write_rows
+from tests.support.jobs import BUILT_IN, EXACT, JOBS, assert_same_predictions, write_rows
 from tests.support.launch import evaluate, train
 
 HEADER = ["id", "text", "=note", "prediction"]
@@ -115,7 +115,8 @@ def test_a_formula_stays_text(text):
 
 
 @pytest.mark.parametrize(
-    "name", [job for job in JOBS if job not in ("sentence-embedding", "translation-example")]
+    "name",
+    [job for job in JOBS if job not in (*BUILT_IN, "lora", "sentence-embedding", "translation-example")],
 )
 def test_the_cards_code_loads_the_trained_weights(tiny, tmp_path, monkeypatch, name):
     run = train(tmp_path, *tiny.job(name, held=1), *EXACT, "--max_steps", 1).ok()

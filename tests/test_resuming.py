@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_file_loader import EventFileLoad
 
 from benchmarks.soak import soak
 from tests.support import faults
-from tests.support.jobs import assert_identical_weights, assert_same_steps, needs, write_rows
+from tests.support.jobs import EXACT, assert_identical_weights, assert_same_steps, needs, write_rows
 from tests.support.launch import ROOT, evaluate, read_lines, train
 
 EPOCH = 4  # steps: 19 rows in batches of 5
@@ -210,9 +210,29 @@ def test_a_run_folder_of_format_1_evaluates_and_resumes(format_1, tmp_path):
         stored, rel=1e-4
     )
     resumed = train(format_1 / "stopped", "--resume", cwd=format_1).ok()
-    assert "step-2" in resumed.output
+    assert "step-2" in resumed.output and resumed.output.count("were corrected") == 1
     assert_same_steps(resumed, type(resumed)(0, "", format_1 / "finished"))
     assert all(torch.isfinite(weight).all() for weight in resumed.weights.values())
+
+
+def test_a_run_of_format_1_still_notices_changed_data(format_1):
+    (format_1 / "rows.jsonl").write_text((format_1 / "rows.jsonl").read_text().replace("sun", "rain"))
+    train(format_1 / "stopped", "--resume", cwd=format_1).refused("data has changed")
+
+
+def test_a_run_from_before_a_correction_keeps_its_head_and_says_so_once(tiny, tmp_path):
+    """The first release kept a head of three classes for the numbers 0 and 1, and didn't record that."""
+    data = write_rows(tmp_path / "rows.jsonl", [{"text": "sun", "label": number} for number in (0, 1)])
+    flags = [*tiny.job("classifier"), *EXACT, "--train_data", data, "--eval_data", data, "--resume"]
+    as_then = ["--labels", "LABEL_0", "LABEL_1", "LABEL_2", "--max_steps", 1]
+    first = train(folder := tmp_path / "run", *flags, *as_then).ok()
+    summary = json.loads((folder / "run.json").read_text())
+    del summary["surveyed"], summary["rows_version"]
+    (folder / "run.json").write_text(json.dumps(summary))
+    (folder / "config.yaml").write_text(re.sub(r"- LABEL_.\n", "", (folder / "config.yaml").read_text()))
+    longer = [train(folder, *flags, "--max_steps", steps).ok() for steps in (2, 3)]
+    assert [run.output.count("were corrected") for run in (first, *longer)] == [0, 1, 0]
+    assert len(longer[1].weights["classifier.bias"]) == 3
 
 
 @pytest.mark.parametrize("file", ["checkpoints/step-2/state.json", "run.json"])

@@ -11,7 +11,6 @@ from typing import Any, Literal
 from evenstep.config import SHARED_FLAGS, About, Config, ReadingFlags, about
 from evenstep.distributed.process import clean_exit, is_first, same_launch
 from evenstep.errors import UserError
-from evenstep.metrics import split_config
 from evenstep.parsing import Parser, from_words, make_parser, parse_value, to_words
 from evenstep.storage import read_model_notes, read_run_config, read_yaml
 from evenstep.task_files import refuse_run_on_import
@@ -201,12 +200,8 @@ def settled(script: Script, config: Config) -> Config:
         if value := getattr(config, name):
             setattr(config, name, absolute(value))
     if config.metrics:
-        config.metrics = [
-            ":".join([absolute(name) if "/" in name or "." in name else name, *part])
-            for name, *part in map(split_config, config.metrics)
-        ]
-    file, colon, name = config.task.rpartition(":")
-    config.task = absolute(file) + colon + name if colon else config.task
+        config.metrics = [with_absolute_file(name) if {*name} & {*"/."} else name for name in config.metrics]
+    config.task = with_absolute_file(config.task) if ":" in config.task else config.task
     return config
 
 
@@ -241,3 +236,9 @@ def absolute(value: str) -> str:
     path = Path(value).expanduser()
     is_local = path.exists() or (any(mark in value for mark in "*?") and "://" not in value)
     return str(path.absolute()) if is_local else value
+
+
+def with_absolute_file(value: str) -> str:
+    """Of `file` or `file:name`."""
+    file, colon, name = value.rpartition(":")
+    return absolute(file) + colon + name if colon and name.isidentifier() else absolute(value)

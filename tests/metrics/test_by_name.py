@@ -46,6 +46,11 @@ def test_loading_a_built_in_imports_no_library():
     assert not {"evaluate", "datasets", "sklearn", "scipy", "sacrebleu", "torch"} & set(imported.split())
 
 
+def test_a_configuration_follows_a_colon(tmp_path):
+    (tmp_path / "hits.py").write_text(MODULE.replace('{"hits": hits', "{self.config_name: hits"))
+    assert load_metric(f"{tmp_path}/hits.py:mrpc")([1], [1])["mrpc"] == 1
+
+
 def test_local_module_gives_flat_floats_on_every_call(hits):
     assert hits([1, 2, 3], [1, 2, 0]) == {"hits": 2, "rows_seen": 3}
     result = hits([1], [1])

@@ -96,9 +96,13 @@ def test_translations_agree_with_sacrebleu(name, score):
     assert load_metric(name)(GENERATED, REFERENCES) == {name: score(GENERATED, [REFERENCES]).score}
 
 
-def test_rouge_agrees_with_rouge_score():
+def test_rouge_agrees_with_rouge_score_where_that_keeps_every_letter():
+    spelled_out = str.maketrans({"ä": "ae", "ü": "ue"})
     names = ["rouge1", "rouge2", "rougeL"]
-    rows = [RougeScorer(names).score(*pair) for pair in zip(REFERENCES, GENERATED)]
+    rows = [
+        RougeScorer(names).score(*(text.translate(spelled_out) for text in pair))
+        for pair in zip(REFERENCES, GENERATED)
+    ]
     expected = {name: sum(row[name].fmeasure for row in rows) / 3 for name in names}
     assert load_metric("rouge")(GENERATED, REFERENCES) == pytest.approx(expected)
 
@@ -116,9 +120,36 @@ def test_seqeval_counts_whole_entities(first):
     assert load_metric("seqeval")(predicted, true) == pytest.approx(expected)
 
 
-def test_seqeval_scores_plain_tags_word_by_word():
-    result = load_metric("seqeval")([["DT", "NN", "IN", "."]], [["DT", "NN", "NN", "."]])
-    assert result == pytest.approx({"precision": 0.75, "recall": 0.75, "f1": 0.75, "accuracy": 0.75})
+@pytest.mark.parametrize("rows", [("दिल मिला", "दाल मेला"), ("má", "mà")])
+def test_rouge_tells_words_apart_by_their_marks(rows):
+    assert set(load_metric("rouge")([rows[0]], [rows[1]]).values()) == {0}
+    assert load_metric("rouge")([rows[0]], [rows[0]])["rouge1"] == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "tokenizer"),
+    [("今天下午的天气非常好。", "zh"), ("きょうはいいてんきですね", "char"), ("วันนี้อากาศดีมาก", "char")],
+)
+def test_bleu_reads_scripts_without_spaces(text, tokenizer):
+    assert load_metric("bleu")([text], [text]) == {"bleu": pytest.approx(100)}
+    expected = sacrebleu.corpus_bleu([text[2:]], [[text]], tokenize=tokenizer).score
+    assert load_metric("bleu")([text[2:]], [text]) == {"bleu": expected} and 0 < expected < 100
+
+
+@pytest.mark.parametrize(
+    "scheme", ["B-X I-X E-X S-X", "B-X I-X L-X U-X", "B-X M-X E-X S-X", "B_X I_X I_X B_X", "X-B X-I X-E X-S"]
+)
+def test_the_same_entities_score_alike_in_any_scheme(scheme):
+    begin, inside, end, single = scheme.split()
+    true, predicted = [[begin, inside, end, "O", single]], [[begin, end, "O", "O", single]]
+    scores = load_metric("seqeval")(predicted, true)
+    assert (scores["precision"], scores["recall"], scores["f1"]) == (0.5, 0.5, 0.5)
+
+
+@pytest.mark.parametrize("tags", ["DT NN IN .", "0 1 2 3", "LABEL_0 LABEL_1 LABEL_2 LABEL_3"])
+def test_tags_without_a_scheme_have_no_entity_score(tags):
+    a, b, c, d = tags.split()
+    assert load_metric("seqeval")([[a, b, c, d]], [[a, b, b, d]]) == {"accuracy": 0.75}
 
 
 def test_seqeval_with_nothing_to_find():

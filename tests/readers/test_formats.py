@@ -164,7 +164,7 @@ def test_a_label_that_is_also_a_column_name_is_no_header(read):
 )
 def test_labels(read, cell, label):
     [(_, found)] = read("a.tsv", f"text\tlabel\nLate\t{cell}\n")
-    assert (found, type(found)) == (label, type(label))
+    assert found == label and isinstance(found, type(label))
 
 
 def test_other_values_of_a_column_settle_a_decimal_comma(read):

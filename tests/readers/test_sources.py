@@ -148,11 +148,21 @@ def test_hub_data_sets(hub, streaming):
     assert column("label", name, role="eval", streaming=streaming) == ["cross", "glad", "cross"]
     reading = ReadingFlags(train_split="test")
     assert column("text", name, reading=reading, streaming=streaming) == ["test 0", "test 1"]
+    assert len(column("text", name, reading=ReadingFlags(train_split="dev"), streaming=streaming)) == 3
     assert_resumes(Source(name, streaming=streaming), "classifier", 600)
     signatures = [signature(Source(name, role, streaming=streaming)) for role in ("train", "train", "eval")]
     assert signatures == [None] * 3 if streaming else signatures[0] == signatures[1] != signatures[2]
     with pytest.raises(UserError, match="no file or folder here.*no such data set"):
         column("text", "someone/else", streaming=streaming)
+
+
+def test_a_data_sets_failure_comes_with_its_cause(monkeypatch):
+    def load(*args, **flags):
+        raise RuntimeError("An error occurred while generating") from ValueError("line 7 is torn")
+
+    monkeypatch.setattr(datasets, "load_dataset", load)
+    with pytest.raises(UserError, match="line 7 is torn"):
+        column("text", "someone/torn")
 
 
 def test_class_folders(tmp_path):

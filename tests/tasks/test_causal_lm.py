@@ -4,6 +4,7 @@ import transformers
 
 from evenstep.flags import read_config
 from evenstep.tasks import make_task
+from tests.support.encoding import byte_tokenizer, encoded, saved, scripted_llama
 from tests.support.jobs import WORDS, write_rows
 from tests.support.launch import evaluate
 
@@ -25,3 +26,11 @@ def test_blocks_of_the_joined_corpus_are_the_rows(tiny):
     task = make_task(read_config("train", map(str, [*tiny.job("causal-lm"), "--block_size", 4])))
     blocks = task.regroup([{"text": "sun rain"}, {"text": "hill road boat tree bird lamp"}])
     assert [block["input_ids"] for block in blocks] == [[7, 8, 1, 9], [10, 11, 12, 13], [14, 1]]
+
+
+@pytest.mark.parametrize("single", ["<s> $A", "<s> $A </s>"])
+def test_special_tokens_come_once(tmp_path, single):
+    tokenizer = byte_tokenizer(single)
+    rows = write_rows(tmp_path / "rows.jsonl", [{"text": "<s>a b</s>"}, {"text": "a b"}])
+    shown = encoded("causal-lm", saved(tmp_path, tokenizer, scripted_llama(tokenizer, {})), rows).shown
+    assert shown == ["<s>[[a b</s>]]"] * 2

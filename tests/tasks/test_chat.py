@@ -1,8 +1,16 @@
-import pytest
+import json
+import re
 
+import datasets
+import pytest
+import transformers
+
+from evenstep.errors import UserError
 from evenstep.flags import read_config
 from evenstep.tasks import make_task
-from tests.support.jobs import write_rows
+from tests.support.checkout import loaded_by_card
+from tests.support.encoding import byte_tokenizer, encoded, saved, scripted_llama
+from tests.support.jobs import EXACT, write_rows
 from tests.support.launch import train
 
 TURNS = [
@@ -61,3 +69,202 @@ def test_rows_whose_targets_were_cut_off_are_counted_and_give_no_nan(tiny, tmp_p
     assert all(line["loss"] > 0 for line in run.steps) and run.metrics["loss"] > 0
     assert ["loss" in line for line in run.predictions] == [True, False, True, False, True]
     train(tmp_path / "b", *flags, "--max_length", 3).refused("No target is left", "--max_length")
+
+
+CHATML = (
+    "{% for m in messages %}{{ '<|im_start|>' ~ m.role ~ '\n' ~ m.content ~ '<|im_end|>\n' }}{% endfor %}"
+    "{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
+)
+# With the habits of Qwen3's: it lays reasoning out anew, and keeps it only after the last question.
+REASONER = """
+{{- '<|im_start|>system\n' ~ tools | tojson ~ '<|im_end|>\n' if tools }}
+{%- for m in messages %}
+    {%- set inline, _, said = m.content.rpartition('</think>') %}
+    {%- set thought = m.reasoning_content or inline.replace('<think>', '') %}
+    {%- set asked_again = messages[loop.index:] | selectattr('role', '==', 'user') | list %}
+    {{- '<|im_start|>' ~ m.role ~ '\n' if m.role != 'narrator' }}
+    {{- '<think>\n' ~ thought ~ '\n</think>\n\n' if thought and not asked_again }}
+    {{- said | trim if m.role != 'narrator' }}
+    {%- for call in m.tool_calls %}{{ '<call>' ~ call.function | tojson ~ '</call>' }}{% endfor %}
+    {{- '<|im_end|>\n' }}
+{%- endfor %}
+{{- '<|im_start|>assistant\n' if add_generation_prompt }}"""
+TOOLS = [{"type": "function", "function": {"name": "tide", "parameters": {"hour": "integer"}}}]
+CALL = {"name": "tide", "arguments": {"hour": 2}}
+
+
+def turn(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def calling(content="", call=CALL, **more):
+    return turn("assistant", content, tool_calls=[{"type": "function", "function": call}], **more)
+
+
+def shared(*turns):
+    return [{"from": role, "value": value} for role, value in turns]
+
+
+ASK, SAY = turn("user", "Tide?"), turn("assistant", "High.")
+WITH_CALL = [ASK, calling(), turn("tool", "3 m"), SAY]
+CALLED = f"<call>{json.dumps(CALL)}</call>"
+TOOL_ROWS = {
+    "empty content": {"tools": TOOLS, "messages": WITH_CALL},
+    "null content": {"tools": TOOLS, "messages": [ASK, calling(None), *WITH_CALL[2:]]},
+    "arguments as a string": {
+        "tools": TOOLS,
+        "messages": [ASK, calling(call=CALL | {"arguments": '{"hour": 2}'}), *WITH_CALL[2:]],
+    },
+    "ShareGPT": {
+        "tools": json.dumps(TOOLS),
+        "conversations": shared(
+            ("human", "Tide?"), ("function_call", json.dumps(CALL)), ("observation", "3 m"), ("gpt", "High.")
+        ),
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def chat(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("chat")
+    for name, template in {"chatml": CHATML, "reasoner": REASONER, "base": None}.items():
+        tokenizer = byte_tokenizer("<s> $A", chat_template=template)
+        saved(folder / name, tokenizer, scripted_llama(tokenizer, {}))
+
+    def encode(model, row):
+        data = write_rows(folder / "rows.jsonl", [row]) if isinstance(row, dict) else row
+        return encoded("chat", folder / model, data)
+
+    return encode
+
+
+def assert_renders(result, messages, answers, tools=None):
+    text = result.task.tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
+    assert re.sub(r"\[\[|\]\]", "", result.shown[0]) == text
+    assert re.findall(r"\[\[(.*?)<\|im_end\|>\]\]", result.shown[0], re.DOTALL) == answers
+    assert result.shown[0].count("[[") == len(answers)
+
+
+@pytest.mark.parametrize("name", TOOL_ROWS)
+def test_a_call_is_a_target_and_the_tools_reply_is_not(chat, name):
+    result = chat("reasoner", TOOL_ROWS[name])
+    assert_renders(result, WITH_CALL, [CALLED, "High."], TOOLS)
+    assert not result.warnings
+    with pytest.raises(UserError, match="line 1.*can't render.*tool calls"):
+        chat("chatml", TOOL_ROWS[name])
+
+
+def test_what_a_template_leaves_out_is_an_error(chat):
+    with pytest.raises(UserError, match="leaves out the tool call `tide`"):
+        chat("chatml", {"messages": WITH_CALL})
+    with pytest.raises(UserError, match="role `narrator`"):
+        chat("reasoner", {"messages": [ASK, turn("narrator", "Later."), SAY]})
+
+
+def test_arrows_nulls_dont_reach_the_template(chat, tmp_path):
+    other = {"tools": TOOLS, "messages": [ASK, calling(call={"name": "wind", "arguments": {"day": 1}})]}
+    datasets.Dataset.from_list([TOOL_ROWS["empty content"], other]).to_parquet(tmp_path / "rows.parquet")
+    result = chat("reasoner", tmp_path / "rows.parquet")
+    assert_renders(result, WITH_CALL, [CALLED, "High."], TOOLS)
+    assert '[[<call>{"name": "wind", "arguments": {"day": 1}}</call><|im_end|>]]' in result.shown[1]
+
+
+SYSTEM, EARLIER = turn("system", "Be brief."), [turn("user", "Hello."), turn("assistant", "Hi.")]
+
+
+@pytest.mark.parametrize(
+    ("row", "messages", "answers"),
+    [
+        (
+            {
+                "system": "Be brief.",
+                "history": [["Hello.", "Hi."]],
+                "instruction": "Tide?",
+                "output": "High.",
+            },
+            [SYSTEM, *EARLIER, ASK, SAY],
+            ["Hi.", "High."],
+        ),
+        (
+            {"system": "Be brief.", "conversations": shared(("human", "Tide?"), ("gpt", "High."))},
+            [SYSTEM, ASK, SAY],
+            ["High."],
+        ),
+        (
+            {"context": "Noon.", "question": "Tide?", "answer": "High."},
+            [turn("user", "Tide?\n\nNoon."), SAY],
+            ["High."],
+        ),
+        (
+            {"messages": [EARLIER[0], EARLIER[1] | {"weight": 0}, ASK, SAY | {"weight": 1}]},
+            [*EARLIER, ASK, SAY],
+            ["High."],
+        ),
+        ({"prompt": [*EARLIER, ASK], "completion": [SAY]}, [*EARLIER, ASK, SAY], ["High."]),
+        ({"prompt": [ASK], "completion": "High."}, [ASK, SAY], ["High."]),
+        (
+            {"messages": [m | {"content": [{"type": "text", "value": m["content"]}]} for m in (ASK, SAY)]},
+            [ASK, SAY],
+            ["High."],
+        ),
+        ({"messages": [*EARLIER, SAY]}, [*EARLIER, SAY], ["Hi.", "High."]),
+    ],
+    ids=["history", "system", "context", "weight", "lists", "list and text", "parts", "two answers in a row"],
+)
+def test_every_part_of_a_row_is_in_the_conversation(chat, row, messages, answers):
+    result = chat("chatml", row)
+    assert_renders(result, messages, answers)
+    assert not result.warnings
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [turn("assistant", "<think>It is 5.</think>5"), turn("assistant", "5", reasoning_content="It is 5.")],
+)
+def test_reasoning_is_a_target_as_the_template_lays_it_out(chat, answer):
+    result = chat("reasoner", {"messages": [ASK, answer]})
+    assert_renders(result, [ASK, answer], ["<think>\nIt is 5.\n</think>\n\n5"])
+    assert not result.warnings
+
+
+def test_answers_are_found_where_the_template_rewrites_earlier_turns(chat):
+    messages = [
+        ASK,
+        calling(reasoning_content="Look."),
+        turn("tool", "High."),
+        SAY,
+        turn("user", " a\n"),
+        SAY,
+    ]
+    result = chat("reasoner", {"tools": TOOLS, "messages": messages})
+    assert_renders(result, messages, [CALLED, "High.", "High."], TOOLS)
+    assert "1 of 1 rows have `reasoning_content` in a turn where" in result.warnings
+
+
+def test_unused_fields_are_counted_also_from_the_cache(chat):
+    row = {"rejected": "Low.", "empty": None, "messages": [ASK | {"mood": 3}, SAY]}
+    for _ in range(2):
+        warnings = chat("chatml", row).warnings
+        assert "`rejected` in 1 row(s)" in warnings and "1 of 1 rows have `mood`" in warnings
+        assert "empty" not in warnings
+
+
+def test_the_plain_template_opens_as_the_tokenizer_does(chat):
+    assert chat("base", {"messages": [ASK, SAY]}).shown == ["<s>User:\nTide?\nAssistant:\n[[High.</s>]]\n"]
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_the_turns_end_token_stops_generation_also_in_the_saved_model(tmp_path, monkeypatch, lora):
+    tokenizer = byte_tokenizer(chat_template=CHATML)
+    base = saved(
+        tmp_path / "base", tokenizer, scripted_llama(tokenizer, {None: {"y": 20}, "y": {"<|im_end|>": 20}})
+    )
+    data = write_rows(
+        tmp_path / "rows.jsonl", [{"prompt": text, "completion": "y"} for text in ("a", "b c d")]
+    )
+    flags = ["--task", "chat", "--model", base, "--train_data", data, "--eval_data", data, "--lora", lora]
+    run = train(tmp_path / "run", *flags, *EXACT, "--max_steps", 1).ok()
+    assert [line["prediction"] for line in run.predictions] == ["y", "y"]
+    assert transformers.GenerationConfig.from_pretrained(run.folder / "model").eos_token_id == [1, 3]
+    (answer,) = loaded_by_card(run.folder / "model", monkeypatch)["predict"]([ASK])
+    assert answer["generated_text"][-1] == turn("assistant", "y")

@@ -8,9 +8,10 @@ from huggingface_hub.errors import GatedRepoError
 
 from evenstep.config import Config
 from evenstep.errors import UserError
+from evenstep.flags import read_config
 from evenstep.tasks.shared.model_files import ModelFiles
 from tests.support import faults
-from tests.support.jobs import EXACT, assert_identical_weights, assert_same_predictions, make_model
+from tests.support.jobs import EXACT, assert_identical_weights, assert_same_predictions, make_model, own_task
 from tests.support.launch import evaluate, train
 
 OLD, NEW = "a" * 40, "b" * 40
@@ -100,3 +101,27 @@ def test_a_gated_models_error_says_how_to_log_in(monkeypatch):
     monkeypatch.setattr("transformers.utils.hub.hf_hub_download", download)
     with pytest.raises(UserError, match="gated.*/us/gated.*hf auth login"):
         ModelFiles(Config(revision=OLD), "us/gated")
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_an_uploaded_model_keeps_its_settings(tiny, tmp_path, lora):
+    flags = [*tiny.job("seq2seq"), *EXACT, "--prefix", "salt ", "--max_length", 7, "--max_steps", 1]
+    run, hub = train(tmp_path / "run", *flags, "--lora", lora).ok(), Hub(tiny, tmp_path / "hub")
+    shutil.rmtree(uploaded := hub.repository / "snapshots" / OLD)
+    shutil.copytree(run.folder / "model", uploaded)
+    flags = ["--model", "us/tiny", "--eval_data", tiny.data("seq2seq", 7, 1)]
+    assert_same_predictions(evaluate(tmp_path / "out", *flags, hooks=hub.hooks).ok(), run)
+
+
+def test_a_models_notes_dont_choose_code_to_run(tiny, tmp_path, monkeypatch):
+    hub = Hub(tiny, tmp_path)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    flags = {"task": "train.py:Any", "trust_remote_code": True, "metrics": ["us/code"], "max_length": 7}
+    (hub.repository / "snapshots" / OLD / "evenstep.json").write_text(
+        json.dumps({"format": 1, "flags": flags})
+    )
+    with pytest.raises(UserError, match="Name it with --task"):
+        read_config("eval", ["--model", "us/tiny"])
+    config = read_config("eval", ["--model", "us/tiny", "--task", own_task("LanguageModel")])
+    assert (config.trust_remote_code, config.metrics, config.max_length) == (False, None, 7)

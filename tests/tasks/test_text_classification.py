@@ -5,7 +5,7 @@ import torch
 import transformers
 from sklearn.metrics import f1_score, mean_squared_error
 
-from tests.support.jobs import WORDS, write_rows
+from tests.support.jobs import WORDS
 from tests.support.launch import SHARED, evaluate, train
 
 
@@ -112,25 +112,3 @@ def test_an_unseen_label_is_refused_with_its_line(tiny, tmp_path):
         tmp_path / "out", "--model", run.folder, "--eval_data", SHARED / "inputs/unseen-label.csv"
     )
     unseen.refused("neutral", "line 8")
-
-
-@pytest.mark.parametrize("merge", [False, True])
-def test_a_lora_classifier_keeps_its_head_and_labels(tiny, tmp_path, merge):
-    rows = write_rows(
-        tmp_path / "rows.jsonl", [{"text": w, "label": "wxyz"[i % 4]} for i, w in enumerate(WORDS)]
-    )
-    flags = [
-        "--model",
-        tiny.model("bert"),
-        "--train_data",
-        rows,
-        "--eval_data",
-        rows,
-        "--learning_rate",
-        0.02,
-    ]
-    run = train(tmp_path / "run", *flags, "--lora", "--merge_lora", merge).ok()
-    assert (run.folder / "model/adapter_config.json").exists() != merge
-    assert evaluate(tmp_path / "out", "--model", run.folder).ok().metrics == pytest.approx(
-        run.metrics, rel=1e-4
-    )

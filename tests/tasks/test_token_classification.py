@@ -1,8 +1,11 @@
 import pytest
+import transformers
 from seqeval.metrics import f1_score
 
+from evenstep.errors import UserError
 from evenstep.tasks.token_classification import as_iob2
-from tests.support.jobs import WORDS, write_rows
+from tests.support.encoding import byte_tokenizer, encoded, saved
+from tests.support.jobs import EXACT, SHAPE, WORDS, write_rows
 from tests.support.launch import train
 
 
@@ -30,3 +33,44 @@ def test_iob1_becomes_iob2():
         "B-B",
         "NN",
     ]
+
+
+@pytest.fixture(scope="module")
+def tagging(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tagging")
+    tokenizer = byte_tokenizer("<s> $A </s>", ["Ġrow", "Ġto", "ed", "we"], pad_token="</s>")
+    saved(folder, tokenizer, transformers.BertConfig(vocab_size=len(tokenizer), **SHAPE))
+    return lambda *rows, **how: encoded(
+        "token-classification", folder, write_rows(folder / "rows.jsonl", rows), **how
+    )
+
+
+def test_words_are_tokenized_as_their_sentence_is(tagging):
+    result = tagging({"tokens": ["we", "rowed", "to", "X"], "tags": ["O", "B-A", "O", "B-A"]})
+    assert result.split.examples.data[0]["input_ids"] == result.task.tokenizer("we rowed to X")["input_ids"]
+    assert result.shown[0].endswith("we[[O]] Ġrow[[B-A]] ed Ġto[[O]] Ġ[[B-A]] X </s>")
+
+
+@pytest.mark.parametrize("span", [[3, 11, "A"], {"start": 3, "end": 11, "label": "A"}])
+def test_spans_become_tags(tagging, span):
+    result = tagging({"text": "we rowed to, 東京", "label": [span]}, {"text": "we", "label": []})
+    assert [row["text"] for row in result.split.rows] == [["we", "rowed", "to", ",", "東", "京"], ["we"]]
+    assert result.classes == [["O", "B-A", "I-A", "O", "O", "O"], ["O"]]
+    assert "Ġto[[I-A]] ,[[O]]" in result.shown[0]
+    assert tagging({"text": "we rowed."}, script="eval").split.rows[0]["text"] == ["we", "rowed", "."]
+
+
+@pytest.mark.parametrize("spans", [[[0, 5, "A"], [3, 8, "B"]], [[3, 9, "A"]], [[5, 3, "A"]]])
+def test_spans_that_give_no_tags_are_refused(tagging, spans):
+    with pytest.raises(UserError, match="row 1.*overlap, or reach past"):
+        tagging({"text": "we rowed", "label": spans})
+
+
+def test_minus_100_is_no_target_and_numbers_give_no_entity_score(tiny, tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", [{"tokens": WORDS[:4], "tags": [-100, 0, 1, 2]}])
+    flags = [*tiny.job("token-classification"), "--train_data", data, "--eval_data", data, "--max_steps", 1]
+    run = train(tmp_path / "run", *flags, *EXACT).ok()
+    (line,) = run.predictions
+    assert run.metrics["targets"] == 3 and line["label"][0] is None and len(line["prediction"]) == 4
+    assert run.metrics["accuracy"] == sum(a == b for a, b in zip(line["label"], line["prediction"])) / 3
+    assert "f1" not in run.metrics and "--labels" in run.output

@@ -28,18 +28,13 @@ def load_metric(name: str) -> Metric:
     import evaluate
 
     try:
-        module = evaluate.load(*split_config(name), keep_in_memory=True)
+        module = evaluate.load(*re.split(r":(?=[\w.-]+$)", name), keep_in_memory=True)
     except Exception as error:  # Loading runs the module's own code, which may raise anything.
         raise UserError(
             f"--metrics: could not load {name!r} ({summary(error)}). Give the path of an evaluate module, "
             f"its Hub name if you are online, or a built-in name: {', '.join(INPUTS_OF)}."
         ) from error
     return partial(compute_loaded, name, module)
-
-
-def split_config(name: str) -> list[str]:
-    """The module and, if one follows a colon, its configuration."""
-    return re.split(r":(?=[\w.-]+$)", name)
 
 
 def compute_built_in(name: str, predictions: list, references: list) -> dict[str, float]:

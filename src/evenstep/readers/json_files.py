@@ -84,7 +84,9 @@ def _after_spaces(text: str, index: int) -> int:
 def _unwrapped(document: Any, file: str, source: Source) -> list[Any]:
     if not isinstance(document, dict):
         return document if isinstance(document, list) else [document]
-    tables = [key for key, value in document.items() if _are_rows(value)]
+    tables = [key for key, value in document.items() if _are_objects(value)]
+    if any(document[key][0].keys() & {"role", "from"} for key in tables):  # one conversation, and its tools
+        return [document]
     if tables and all(map(split_of, tables)):
         return document[choose_split(tables, source, file)]
     if len(tables) > 1 and not _WRAPPERS.intersection(tables):
@@ -102,9 +104,8 @@ def _unwrapped(document: Any, file: str, source: Source) -> list[Any]:
     return [document]
 
 
-def _are_rows(value: Any) -> bool:
-    first = value[0] if isinstance(value, list) and value else None
-    return isinstance(first, dict) and not first.keys() & {"role", "from"}
+def _are_objects(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
 def _checked(row: Any, where: str) -> dict[str, Any]:

@@ -44,13 +44,19 @@ class ClassName(str):
         return ClassName, (str(self), self.number, self.among, self.names)
 
 
-class Spelled(float):
-    """A fraction that remembers how it was typed: as classes, 4.10 and 4.1 are two."""
+class SpelledFraction(float):
+    """A number that remembers how it was typed: as classes, 4.10 and 4.1 are two."""
 
     text: str
 
     def __str__(self) -> str:
         return self.text
+
+
+class SpelledWhole(int):
+    """1.0 is the class 1, and is called 1.0 only beside a class such as 1.1."""
+
+    text: str
 
 
 class NamedValues(list[Any]):
@@ -116,7 +122,7 @@ def as_label(value: Any, decimal_comma: bool = False, separator: str | None = No
     if isinstance(value, int):
         return value
     if isinstance(value, float | Decimal) and math.isfinite(value):
-        return int(value) if value == int(value) else value if isinstance(value, Spelled) else float(value)
+        return _number(str(value))
     raise BadValue(f"{str(value)[:60]} is not a label")
 
 
@@ -134,10 +140,16 @@ def _label_from_text(value: str, decimal_comma: bool, separator: str | None) -> 
         raise BadValue(
             f"`{text}` may be {text.replace(',', '.')} or {text.replace(',', '')}; write it as one of those"
         )
-    grouped = _GROUPED.fullmatch(text)
-    number = Spelled((text.replace(grouped[1], "") if grouped else text).replace(",", "."))
+    if grouped := _GROUPED.fullmatch(text):
+        text = text.replace(grouped[1], "")
+    return _number(text.replace(",", "."))
+
+
+def _number(text: str) -> SpelledFraction | SpelledWhole:
+    value = float(text)
+    number = SpelledWhole(value) if value.is_integer() else SpelledFraction(value)
     number.text = text
-    return as_label(number)
+    return number
 
 
 def _spelled_list(value: Any) -> list[Any] | None:

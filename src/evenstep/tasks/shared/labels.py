@@ -29,7 +29,8 @@ class LabelMap:
 
     def by_name(self, label: Any) -> int | None:
         alike = self._in_any_case.get(str(label).casefold(), ())
-        return self._exactly.get(str(label), alike[0] if len(alike) == 1 else None)
+        loosely = self._exactly.get(str(label), alike[0] if len(alike) == 1 else None)
+        return self._exactly.get(spelling(label), loosely)
 
     def find(self, label: Any) -> int | None:
         """By name. Failing that, a whole number is an index, unless the names are numbers themselves."""
@@ -95,12 +96,18 @@ def suits(head: LabelMap, names: list[str], config: Config) -> bool:
 def in_order(labels: Collection[Any]) -> list[str]:
     if all(isinstance(label, ClassName) for label in labels):
         return [str(label) for label in sorted(labels, key=lambda label: label.number)]
-    return sorted(set(map(str, labels)), key=int if all(map(is_whole, labels)) else str)
+    if all(map(is_whole, labels)):
+        return sorted(set(map(str, labels)), key=int)
+    return sorted(set(map(spelling if any(isinstance(label, float) for label in labels) else str, labels)))
+
+
+def spelling(label: Any) -> str:
+    return getattr(label, "text", str(label))
 
 
 def as_first_released(seen: Collection[Any], of_model: list[str] | None) -> list[str]:
     """Release 0.1.0 didn't record a run's labels. It matched by exact name or number, and lost spelling."""
-    seen = [float(label) if isinstance(label, float) else label for label in seen]
+    seen = [label + 0 if hasattr(label, "text") else label for label in seen]
     names = set(of_model or ())
     numbers = set() if all(map(is_whole, names)) else set(map(str, range(len(names))))
     is_kept = all(str(label) in names or str(getattr(label, "number", label)) in numbers for label in seen)
