@@ -4,8 +4,11 @@ from functools import cache
 
 import pytest
 import torch
+import transformers
 from PIL import Image
+from safetensors.torch import load_file
 
+from evenstep.errors import UserError
 from tests.support.checkout import loaded_by_card
 from tests.support.encoding import encoded, saved
 from tests.support.jobs import EXACT, MODELS, make_model, write_rows
@@ -114,6 +117,35 @@ def test_the_embedding_grows_with_added_tokens(tiny, base, tmp_path, monkeypatch
     assert "grows from 32 to 34 rows" in run.output
     start = encoded("causal-lm", folder, data).model().get_input_embeddings()
     assert (model.get_input_embeddings()(torch.tensor([33])) - start.weight[33]).abs().max() > 1e-4
+
+
+def test_growing_keeps_a_head_that_the_config_wrongly_calls_tied(base, tmp_path):
+    folder = base("seq2seq", False, added=True)
+    data = write_rows(tmp_path / "rows.jsonl", [{"source": "sun", "target": "new8"}])
+    grown = encoded("seq2seq", folder, data).model().lm_head.weight
+    assert len(grown) == 34 and torch.equal(
+        grown[:32], load_file(folder / "model.safetensors")["lm_head.weight"]
+    )
+    with pytest.raises(UserError, match="without --lora"):
+        encoded("seq2seq", folder, data, "--lora").model()
+
+
+def test_merging_into_barts_head_leaves_its_other_embeddings_whole(tiny, tmp_path):
+    sizes = {
+        "d_model": 16,
+        "encoder_layers": 1,
+        "decoder_layers": 1,
+        "encoder_ffn_dim": 8,
+        "decoder_ffn_dim": 8,
+    }
+    bart = transformers.BartForConditionalGeneration(transformers.BartConfig(vocab_size=32, **sizes))
+    flags = ["--lora", "--merge_lora", "--lora_target_modules", "lm_head"]
+    result = encoded("seq2seq", saved(tmp_path, bart, make_model("t5")[1]), tiny.data("seq2seq", 7), *flags)
+    model, inputs = result.model(), {"input_ids": torch.tensor([[8, 9]]), "labels": torch.tensor([[9, 1]])}
+    torch.nn.init.normal_(model.lm_head.lora_B["default"].weight)
+    logits = model(**inputs).logits
+    result.task.save(model, tmp_path)
+    torch.testing.assert_close(type(bart).from_pretrained(tmp_path)(**inputs).logits, logits)
 
 
 def test_tokens_that_the_data_doesnt_use_change_nothing(tiny, base):

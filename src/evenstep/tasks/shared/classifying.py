@@ -204,7 +204,8 @@ def label_map(state: dict[str, Any], config: Config, model_config: Any) -> Label
 
 def label_settings(labels: LabelMap) -> dict[str, Any]:
     numbered = dict(enumerate(labels.names))
-    return {"id2label": numbered, "label2id": {name: number for number, name in numbered.items()}}
+    by_name = {name: number for number, name in numbered.items()}
+    return {"id2label": numbered, "label2id": by_name, "num_labels": len(numbered)}
 
 
 def problem_of(config: Any) -> str:

@@ -15,7 +15,8 @@ def has_head(config: Any) -> bool:
 
 
 def label_names(config: Any) -> list[str]:
-    return [str(name) for _, name in sorted(config.id2label.items())]
+    names = config.id2label or {number: f"LABEL_{number}" for number in range(config.num_labels)}
+    return [str(name) for _, name in sorted(names.items())]
 
 
 def rows_to_keep(old: list[str], new: list[str], were_given: bool) -> tuple[list[int | None], str]:
@@ -25,7 +26,7 @@ def rows_to_keep(old: list[str], new: list[str], were_given: bool) -> tuple[list
     if is_renamed and len(old) == len(new):
         return list(range(len(new))), f"the model's, with {listing(old, 6)} renamed in this order"
     if not (kept := [name for name, row in zip(new, rows) if row is not None]):
-        return rows, f"a new one, since the model's is for {listing(old, 6)}"
+        return rows, f"a new one, since the model's is for {listing(old, 3)}"
     return rows, f"the model's rows for {listing(kept, 6)}, by name" + "; the rest are new" * (None in rows)
 
 

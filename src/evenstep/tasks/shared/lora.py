@@ -39,14 +39,19 @@ def add_adapters(
 
 def merged(model: Any) -> Any:
     model = model.to("cpu", torch.float32)  # 16 bits would round the adapters away
-    # An adapter on a head that is tied to the embedding would be merged into both.
     uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
-    for layer in (part.get_base_layer() for part in model.modules() if hasattr(part, "lora_A")):
-        if uses[layer.weight] > 1:
-            layer.weight = copy.deepcopy(layer.weight)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*tie_word_embeddings")
-        return model.merge_and_unload()
+    if any(uses[part.get_base_layer().weight] > 1 for part in model.modules() if hasattr(part, "lora_A")):
+        untie(model, {weight for weight in uses if uses[weight] > 1})
+    return model.merge_and_unload()
+
+
+def untie(model: Any, shared: set[nn.Parameter]) -> None:
+    """Or an adapter on the head would be merged into the embedding too. A config can only untie all."""
+    for part in model.modules():
+        for name, weight in list(part.named_parameters(recurse=False)):
+            if weight in shared:
+                setattr(part, name, copy.deepcopy(weight))
+    model.config.tie_word_embeddings = False
 
 
 def without_adapters(model: Any) -> Any:

@@ -54,10 +54,13 @@ class Pretrained(Task):
         """In float32 whatever the checkpoint's type, since 16-bit weights would round small updates away."""
         is_adapted = self.config.lora or self.files.is_adapter
         is_narrow = is_adapted and self.frozen_type != torch.float32  # it might not even fit in float32
-        settings, old = self.head_settings(), label_names(self.model_config)
+        settings, own = self.head_settings(), self.model_config
+        old = label_names(own) if has_head(own) and not self.config.from_scratch else []
         new = list(settings.get("id2label", {}).values())
-        relabels = new not in ([], old) and has_head(self.model_config) and not self.config.from_scratch
-        as_trained = {key: value for key, value in settings.items() if key not in ("id2label", "label2id")}
+        relabels = old and new and old != new
+        as_trained = {
+            key: value for key, value in settings.items() if key not in ("id2label", "label2id", "num_labels")
+        }
 
         model = self.load_model("auto" if is_narrow else torch.float32, as_trained if relabels else settings)
         if self.files.is_adapter:

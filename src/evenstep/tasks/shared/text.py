@@ -7,7 +7,6 @@ from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
@@ -20,8 +19,8 @@ from evenstep.readers import Column, Row
 from evenstep.storage import digest
 from evenstep.tasks.base import Batch, Conditions, Data, pad
 from evenstep.tasks.shared.aux_loss import AuxLoss
+from evenstep.tasks.shared.embedding import grow_embedding, token_layers
 from evenstep.tasks.shared.lora import without_adapters
-from evenstep.tasks.shared.model_files import only_errors_logged
 from evenstep.tasks.shared.pretrained import Pretrained
 
 POSITIONS_AFTER_PADDING = ("roberta", "xlm-roberta", "camembert", "mpnet", "longformer", "data2vec-text")
@@ -107,35 +106,25 @@ class TextTask(Pretrained):
         return slice(int(first), len(ids) - last)
 
     def review_split(self, rows: Sequence[Row], examples: Sequence[Data]) -> None:
-        """Only if needed, since some tokenizers come with tokens that their models never had."""
+        """Grow only if needed, since some tokenizers come with tokens that their models never had."""
         size, known = len(self.tokenizer), getattr(self.model_config.get_text_config(), "vocab_size", None)
         if not known or size <= known:
             return
-        sequences = (data[key] for data in examples for key in ("input_ids", "labels") if key in data)
-        used = chain([self.tokenizer.pad_token_id or 0], (np.max(ids, initial=0) for ids in sequences))
-        if self.config.streaming or "input_ids" not in examples[0] or any(n >= known for n in used):
+        keys = ["input_ids", *["labels"] * self.model_config.is_encoder_decoder]
+        can_tell = not self.config.streaming and all(key in examples[0] for key in keys)
+        used = (token for data in examples for key in keys for token in data[key])
+        if not can_tell or any(token >= known for token in chain([self.tokenizer.pad_token_id or 0], used)):
             self.added_tokens = range(known, size)
             self.decided["Tokens"] = f"the embedding grows from {known:,} to {size:,} rows, for added tokens"
 
     def load_model(self, dtype: torch.dtype | str, settings: dict[str, Any]) -> Any:
         model = super().load_model(dtype, settings)
         if self.added_tokens:
-            with only_errors_logged():
-                model.resize_token_embeddings(len(self.tokenizer))
+            grow_embedding(model, len(self.tokenizer), for_lora=self.config.lora)
         return model
 
     def lora_settings(self, model: Any) -> dict[str, Any]:
-        """The rows of added tokens are trained too."""
-        if not self.added_tokens:
-            return super().lora_settings(model)
-        layers = {
-            part.weight: part
-            for part in (model.get_output_embeddings(), model.get_input_embeddings())
-            if part
-        }
-        rows = {
-            name: list(self.added_tokens) for name, part in model.named_modules() if part in layers.values()
-        }
+        rows = {name: list(self.added_tokens) for name in token_layers(model)} if self.added_tokens else None
         return super().lora_settings(model) | {"trainable_token_indices": rows}
 
     def build_model(self) -> nn.Module:

@@ -1,0 +1,29 @@
+"""More rows in a model's embedding and its head, for tokens that were added to the tokenizer."""
+
+from typing import Any
+
+from evenstep.errors import UserError
+from evenstep.tasks.shared.model_files import only_errors_logged
+
+
+def token_layers(model: Any) -> list[str]:
+    """The names of the embedding and, if it has weights of its own, the head."""
+    layers = {
+        part.weight: part for part in (model.get_output_embeddings(), model.get_input_embeddings()) if part
+    }
+    return [name for name, part in model.named_modules() if part in layers.values()]
+
+
+def grow_embedding(model: Any, size: int, *, for_lora: bool) -> None:
+    # Flan-T5's config says that its head is tied, though it isn't. Resizing would overwrite that head.
+    says_tied = getattr(model.config, "tie_word_embeddings", False)
+    is_misstated = says_tied and len(token_layers(model)) > 1
+    if is_misstated and for_lora:
+        raise UserError(
+            "LoRA can't train added tokens in this model, whose head is apart from the embedding though its "
+            "config says otherwise. Train without --lora first."
+        )
+    model.config.tie_word_embeddings = says_tied and not is_misstated
+    with only_errors_logged():
+        model.resize_token_embeddings(size)
+    model.config.tie_word_embeddings = says_tied
