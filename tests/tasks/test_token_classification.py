@@ -74,3 +74,11 @@ def test_minus_100_is_no_target_and_numbers_give_no_entity_score(tiny, tmp_path)
     assert run.metrics["targets"] == 3 and line["label"][0] is None and len(line["prediction"]) == 4
     assert run.metrics["accuracy"] == sum(a == b for a, b in zip(line["label"], line["prediction"])) / 3
     assert "f1" not in run.metrics and "--labels" in run.output
+
+
+def test_a_word_inside_anothers_token_adds_nothing_to_the_text(tagging):
+    result = tagging({"text": "we row to", "label": [[3, 5, "A"]]})
+    (row,), (data,) = result.split.rows, result.split.examples.data
+    assert data["input_ids"] == result.task.tokenizer("we row to")["input_ids"]
+    assert row["text"] == ["we", "ro", "w", "to"]
+    assert result.task.decode(row, [data["labels"]])["prediction"] == ["O", "B-A", "I-A", "O"]

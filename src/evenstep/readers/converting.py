@@ -95,9 +95,11 @@ def _running_text(kind: str, choice: Choice) -> Callable[[Any], Any] | None:
         return None
 
     def get(record: Any) -> list[str] | None:
+        sentence = values.as_text(dig(record, text[0].path))
         found = dig(record, spans[0].path) if spans else []
-        words, tags = cut(values.as_text(dig(record, text[0].path)) or "", found)
-        return words or None if kind == "words" else None if values.is_empty(found) else tags
+        if sentence is None or (kind == "tags" and values.is_empty(found)):
+            return None
+        return cut(sentence, found)[kind == "tags"]
 
     return get
 

@@ -33,8 +33,8 @@ def _span(span: Any) -> tuple[int, int, str]:
     match span:
         case [int(start), int(end), kind] | {"start": int(start), "end": int(end), "label": kind}:
             if not is_empty(kind):
-                return start, end, str(kind)
+                return start, end, str(kind).strip()
     raise BadValue(
         f"beside a running text, {str(span)[:60]} must be a span: [start, end, label], or an object with "
-        "those keys. Tags need a list of words"
+        "those keys. For tags, name a list of words with --text_column"
     )

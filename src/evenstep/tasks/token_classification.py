@@ -1,5 +1,6 @@
 """A tag for each word, read off the word's first piece: named entities, parts of speech."""
 
+import re
 from bisect import bisect_right
 from collections.abc import Sequence
 from functools import cached_property
@@ -60,18 +61,23 @@ class TokenClassification(TextTask):
         """The tokens that open the sentence, those of each word, and those that close it.
 
         It is tokenized as a running text, as when the model is used, so a word keeps the space before it.
+        A word that ends another's token, as the t of don't may, has none.
         """
         sentence, ends = getattr(words, "sentence", " ".join(words)), [0]
         for word in words:
             ends.append(sentence.index(word, ends[-1]) + len(word))
         tokens = self.tokenizer(sentence, return_offsets_mapping=True, verbose=False)
         groups: list[list[int]] = [[] for _ in range(len(words) + 2)]
-        outside = 0
-        for token, part, (start, _) in zip(
-            tokens["input_ids"], tokens.sequence_ids(), tokens["offset_mapping"]
-        ):
-            outside = outside if part is None else -1
-            groups[outside if part is None else min(bisect_right(ends, start), len(words))].append(token)
+        covered: set[int] = set()
+        for token, part, span in zip(tokens["input_ids"], tokens.sequence_ids(), tokens["offset_mapping"]):
+            if part is None:
+                groups[-1 if covered else 0].append(token)
+                continue
+            first, last = (min(bisect_right(ends, at), len(words)) for at in (span[0], span[1] - 1))
+            groups[first].append(token)
+            covered.update([first], range(first, last + 1))
+        for number in set(range(1, len(words) + 1)) - covered:
+            groups[number] = [self.tokenizer.unk_token_id or 0]  # an invisible word is still a word
         return groups
 
     def encode(self, row: Row) -> list[Example]:
@@ -81,8 +87,7 @@ class TokenClassification(TextTask):
         tags = self.tag_numbers(row) if "label" in row else [IGNORED] * len(words)
 
         windows: list[tuple[list[int], list[int], list[int]]] = []
-        for pieces, tag in zip(words, tags):
-            pieces = pieces[:room] or [self.tokenizer.unk_token_id or 0]  # an invisible word is still a word
+        for pieces, tag in ((pieces[:room], tag) for pieces, tag in zip(words, tags) if pieces):
             if not windows or len(windows[-1][0]) + len(pieces) > room:
                 windows.append(([], [IGNORED] * len(opening), [0] * len(opening)))
             ids, labels, begins_word = windows[-1]
@@ -120,6 +125,9 @@ class TokenClassification(TextTask):
 
     def decode(self, row: Row, predicted: list[Any]) -> Prediction:
         tags = [self.labels.names[tag] for window in predicted for tag in window if tag != IGNORED]
+        if len(tags) < len(row["text"]):  # a word without a token goes on with the tag before it
+            for place, pieces in enumerate(self.pieces_of(row["text"])[1:-1]):
+                tags[place:place] = [] if pieces else [re.sub("^B-", "I-", tags[place - 1])]
         return {"prediction": tags} | ({"label": self.tag_names(row)} if "label" in row else {})
 
     def tag_names(self, row: Row) -> list[str | None]:
