@@ -50,7 +50,8 @@ ON_XLA := PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 PYTHONPATH=$(CURDIR)/src
 ON_XLA += XLA_FLAGS="--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
 test-xla: install-xla
 	$(ON_XLA) $(XLA_VENV)/bin/python -m pytest -n 2 --dist worksteal \
-		tests/xla tests/test_flags.py tests/fast tests/distributed/test_fsdp.py $(ARGS)
+		tests/xla tests/test_flags.py tests/fast tests/distributed/test_fsdp.py \
+		tests/tasks/test_generating.py tests/tasks/test_saved_models.py::test_an_adapter_keeps_batch_norms_statistics $(ARGS)
 	$(ON_XLA) $(XLA_NEWEST)/bin/python -m pytest -n 2 tests/xla -k "every_task or default_job" $(ARGS)
 
 lint: install

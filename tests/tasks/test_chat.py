@@ -115,6 +115,14 @@ TOOL_ROWS = {
         "tools": TOOLS,
         "messages": [ASK, calling(call=CALL | {"arguments": '{"hour": 2}'}), *WITH_CALL[2:]],
     },
+    "a flat call with parameters": {
+        "tools": TOOLS,
+        "messages": [
+            ASK,
+            turn("assistant", "", tool_calls=[{"name": "tide", "parameters": {"hour": 2}}]),
+            *WITH_CALL[2:],
+        ],
+    },
     "ShareGPT": {
         "tools": json.dumps(TOOLS),
         "conversations": shared(
@@ -159,6 +167,12 @@ def test_what_a_template_leaves_out_is_an_error(chat):
         chat("chatml", {"messages": WITH_CALL})
     with pytest.raises(UserError, match="role `narrator`"):
         chat("reasoner", {"messages": [ASK, turn("narrator", "Later."), SAY]})
+
+
+def test_tools_are_found_when_the_first_rows_have_none(chat, tmp_path):
+    rows = [{"messages": [ASK, SAY]}] * 200 + [TOOL_ROWS["empty content"]]
+    result = chat("reasoner", write_rows(tmp_path / "rows.jsonl", rows))
+    assert json.dumps(TOOLS) in result.shown[-1] and not result.warnings
 
 
 def test_arrows_nulls_dont_reach_the_template(chat, tmp_path):

@@ -117,6 +117,11 @@ def test_booleans_in_several_columns_are_flags(labelled, yes, no):
     assert result.task.state["labels"] == ["late", "torn"] and result.classes == [["late"], []]
 
 
+def test_columns_of_other_words_for_flags_get_a_warning(labelled):
+    result = labelled(["WAHR,FALSCH"], "--label_column", "late,torn", header="late,torn")
+    assert "For flags, write 0 and 1" in result.warnings
+
+
 @pytest.mark.parametrize("cells", [["[1 0 1]", "[0 1 0]"], ["[1. 0. 1.]", "[0. 1. 0.]"]])
 def test_numpys_rows_are_flags(labelled, cells):
     assert labelled(cells).classes == [[0, 2], [1]]

@@ -194,7 +194,7 @@ def refuse_different_data(accelerator: Accelerator | None, *splits: Rows) -> Non
 def encode(task: Task, rows: Rows, role: Role) -> Split:
     if isinstance(rows.rows, Stored):
         file = rows.rows[0].get("_file")
-        key = key_for(task, "examples", rows.digest, file, task.cache_key(), task.state)
+        key = key_for(task, "examples", rows.digest, rows.key, file, task.cache_key(), task.state)
         stored = cached(key, lambda summary: encode_rows(rows.rows, task.encode_many))
         examples = Examples(stored, stored.numbers) if len(stored) else Examples.of([])
     else:

@@ -32,6 +32,9 @@ class Column:
     is_label: bool = False
     """Whether it may be missing from a file that is only predicted."""
 
+    sparse: bool = False
+    """Whether this optional key is looked for in every JSON row, even if the first rows lack it."""
+
     def __post_init__(self) -> None:
         if self.kind not in get_args(Kind):
             raise UserError(
@@ -88,6 +91,9 @@ def choose_columns(
         if len(candidates) != 1:
             raise _undecided(file, column, candidates, fields)
         choice[column] = candidates
+    for column in layout:
+        if column.sparse and column not in choice and isinstance(sample[0], dict):
+            choice[column] = [Field(column.key, (column.key,), [])]
     empty = [column for column in choice if column.is_label and not any(f.values for f in choice[column])]
     return {c: choice[c] for c in layout if c in choice and (source.needs_labels or c not in empty)}
 

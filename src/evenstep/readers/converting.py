@@ -27,7 +27,8 @@ def rows_of(
     fields = find_fields(sample, records.columns)
     choice = choose_columns(records.name, fields, sample, layouts, source)
     names = {column: listing(field.name for field in found) for column, found in choice.items()}
-    chosen = ", ".join(f"{column.key} from {name}" for column, name in names.items())
+    shown = (column for column, found in choice.items() if found[0].values or not column.sparse)
+    chosen = ", ".join(f"{column.key} from {names[column]}" for column in shown)
     logger.info(f"{records.name}: {chosen}")
     getters = [(column, _getter(column, choice, records, source)) for column in choice]
     per_word = [column.key for column in choice if column.kind in ("words", "tags")]

@@ -61,10 +61,12 @@ def _call(call: dict[str, Any]) -> dict[str, Any]:
     function = call["function"]
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadValue(f"the tool call {str(function)[:60]} has no `name`")
-    arguments = _objects(function.get("arguments") or {}, "a call's arguments")
+    key = next((key for key in ("arguments", "parameters", "args") if key in function), "arguments")
+    arguments = _objects(function.get(key) or {}, "a call's arguments")
     if len(arguments) != 1:
         raise BadValue(f"the arguments of `{function['name']}` must be one JSON object")
-    return call | {"function": function | {"arguments": arguments[0]}}
+    others = {name: value for name, value in function.items() if name != key}
+    return call | {"function": others | {"arguments": arguments[0]}}
 
 
 def _objects(value: Any, what: str) -> list[dict[str, Any]]:

@@ -42,9 +42,9 @@ FORMS = (
     (PROMPT, target_column(*ANSWER)),
 )
 BESIDE_ANY_FORM = (
-    Column("system", ("system", "system_prompt", "system_message"), optional=True),
-    Column("history", kind="messages", optional=True),
-    Column("tools", ("tools", "functions"), "tools", optional=True),
+    Column("system", ("system", "system_prompt", "system_message"), optional=True, sparse=True),
+    Column("history", kind="messages", optional=True, sparse=True),
+    Column("tools", ("tools", "functions"), "tools", optional=True, sparse=True),
 )
 
 
@@ -74,7 +74,7 @@ class Chat(GeneratingTask):
         """Every form of row becomes `messages`, less the last answer, whose text is the `label`."""
         for row in rows:
             request = "\n\n".join(part for part in (row.pop("text", None), row.pop("input", None)) if part)
-            system = row.pop("system", None)
+            system, tools = row.pop("system", None), row.pop("tools", None)
             messages = [
                 *(row.pop("history", None) or ()),
                 *row.pop("messages", ()),
@@ -94,7 +94,7 @@ class Chat(GeneratingTask):
                 )
                 if answer != {"role": "assistant", "content": row["label"]}:
                     row["answer"] = answer
-            yield row | {"messages": messages}
+            yield row | {"messages": messages} | ({"tools": tools} if tools else {})
 
     def encode(self, row: Row) -> Example:
         answer = (

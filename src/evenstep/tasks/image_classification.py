@@ -13,6 +13,9 @@ from PIL import Image, ImageOps
 from torch import Tensor, nn
 from torch.nn import functional
 
+# By its whole path, since the short one asks for torchvision in transformers 5.15.
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
 from evenstep.config import option
 from evenstep.errors import UserError
 from evenstep.readers import Column, Row, locate_row
@@ -61,7 +64,7 @@ class ImageClassification(Pretrained):
             half = [0.5] * getattr(self.model_config, "num_channels", 3)
             processor = transformers.ViTImageProcessorPil(image_mean=half, image_std=half)
         else:
-            processor = self.files.load(transformers.AutoImageProcessor, source, backend="pil")
+            processor = self.files.load(AutoImageProcessor, source, backend="pil")
         for setting in ("size", "crop_size"):
             if side and (size := getattr(processor, setting, None)):
                 sides = {key: side for key, value in dict(size).items() if value}
@@ -142,7 +145,8 @@ class ImageClassification(Pretrained):
     def loading_code(self) -> list[str]:
         return [
             *super().loading_code(),
-            'processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")',
+            "from transformers.models.auto.image_processing_auto import AutoImageProcessor",
+            'processor = AutoImageProcessor.from_pretrained(folder, backend="pil")',
             f'predict = transformers.pipeline("{self.pipeline_tag}", model, image_processor=processor)',
         ]
 

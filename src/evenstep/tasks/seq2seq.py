@@ -78,6 +78,9 @@ class Seq2Seq(GeneratingTask):
         )
         return super().fixed_settings() | start
 
+    def cache_key(self) -> str:
+        return f"{super().cache_key()} {self.decided.get('Language')}"
+
     def encode(self, row: Row) -> Example:
         source, source_cut = self.tokenize(text=self.options.prefix + row["text"])
         target, target_cut = self.tokenize(text_target=row.get("label", ""))

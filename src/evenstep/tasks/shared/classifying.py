@@ -28,7 +28,7 @@ LABEL_NAMES = (
     *("gold_label", "is_duplicate", "quality"),
 )
 LABEL = Column("label", LABEL_NAMES, "label", "label_column", is_label=True)
-FLAGS = {"true": 1, "false": 0, "yes": 1, "no": 0, "y": 1, "n": 0, "t": 1, "f": 0, "1": 1, "0": 0}
+FLAGS = {"true": 1, "false": 0, "yes": 1, "no": 0, "y": 1, "n": 0, "1": 1, "0": 0}
 NUMPY_ROW = re.compile(r"\[ *(?:(?:-?\d+\.?\d*|True|False)(?:\s+|(?=\]))){2,}\]")
 
 
@@ -58,6 +58,8 @@ def fit_classes(rows: Sequence[Row], config: Config, model_config: Any) -> dict[
         names = config.labels or columns or ([str(i) for i in range(width)] if width > 1 else ["score"])
     else:
         names = choose_labels(seen, config, trained_labels(model_config, problem))
+        if columns and problem == MULTI and (len(seen) <= 2 or FLAGS.keys() & map(str.casefold, spellings)):
+            logger.warning(f"The classes are the values of {listing(columns)}. For flags, write 0 and 1.")
         if set(names) <= spellings.keys():
             warn_of_joined_classes(names)
     if problem == REGRESSION:

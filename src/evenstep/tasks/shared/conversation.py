@@ -8,6 +8,7 @@ up at the prompt's last message, which is found by rendering once more with a ma
 import re
 from bisect import bisect_left
 from collections import Counter
+from contextlib import suppress
 from os.path import commonprefix
 from typing import Any
 
@@ -23,7 +24,9 @@ READ_BY_US = {"role", "content", "tool_calls", "tool_call_id"}
 def turn_end(tokenizer: Any) -> int | None:
     """The token that the template puts after an answer. A base model's own end token is another."""
     turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "\ufdd0"}]
-    after = tokenizer.apply_chat_template(turns, tokenize=False).rpartition("\ufdd0")[2]
+    after = ""
+    with suppress(TemplateError):  # it may insist on more, such as a system message
+        after = tokenizer.apply_chat_template(turns, tokenize=False).rpartition("\ufdd0")[2]
     first = next(iter(tokenizer.encode(after.strip(), add_special_tokens=False)), None)
     return first if first in tokenizer.added_tokens_decoder and first != tokenizer.unk_token_id else None
 
@@ -34,6 +37,9 @@ class Conversation:
     def __init__(self, tokenizer: Any, messages: list[Message], tools: list[Any] | None) -> None:
         self.tokenizer, self.messages, self.tools = tokenizer, messages, tools
         self.text = self.render(messages)
+        tokens = self.tokenize(self.text)
+        self.ids: list[int] = tokens["input_ids"]
+        self.starts = [start for start, _ in tokens["offset_mapping"]] + [len(self.text)]
         self.warnings: dict[str, str] = {}
         self.marked = [with_mark(message, turn) for turn, message in enumerate(messages)]
         self.places = self.find_marks()
@@ -65,34 +71,44 @@ class Conversation:
 
     def mark_answers(self, ends: list[int], limit: int) -> tuple[list[int], list[bool]]:
         """The tokens, and whether each of the first `limit` is a target."""
-        tokens = self.tokenize(self.text)
-        ids, starts = tokens["input_ids"], [start for start, _ in tokens["offset_mapping"]] + [len(self.text)]
-        is_target, end = [False] * len(ids), 0
+        is_target, end = [False] * len(self.ids), 0
         for turn, message in enumerate(self.messages):
             if message["role"] != "assistant" or turn == 0 or end >= limit:
                 continue
-            prompt = self.render(self.marked[:turn], prompting=True)
-            if self.messages[turn - 1]["role"] == "assistant" and end and ids[end - 1] in ends:
-                closer = self.tokenizer.convert_ids_to_tokens(ids[end - 1])
-                lined_up = self.text[: starts[end - 1]] + closer + prompt.rpartition(closer)[2]
-            else:
-                *before, tail = MARK.split(prompt)
-                lined_up = self.text[: self.places[int(before[-1])] if before else 0] + tail
-            start = max(1, end, len(commonprefix([ids, self.tokenize(lined_up)["input_ids"]])))
+            start = max(1, end, self.end_of_prompt(turn, end, ends))
+            end, is_closed = self.end_of_answer(message, start, ends)
+            self.check_answer(message, self.text[self.starts[start - 1] : self.starts[end]])
+            counts = message.get("weight") != 0
+            if not is_closed and turn == len(self.messages) - 1:  # the template ends an answer with nothing
+                ids = [*self.ids, self.tokenizer.eos_token_id]
+                return ids, is_target[:start] + [counts] * (len(ids) - start)
+            is_target[start:end] = [counts] * (end - start)
+        return self.ids, is_target
 
-            next_turn = min((at for at in self.places.values() if at > starts[start]), default=len(self.text))
-            said = message["content"].rpartition("</think>")[2].strip()
-            found = self.text.find(said, starts[start - 1], next_turn)
-            after_text = max(start, bisect_left(starts, found + len(said))) if found >= 0 else start
-            bound = bisect_left(starts, next_turn)
-            end = next((index + 1 for index in range(after_text, bound) if ids[index] in ends), 0)
-            if not end and turn == len(self.messages) - 1:  # the template ends an answer with nothing
-                ids, is_target = [*ids, self.tokenizer.eos_token_id], [*is_target, False]
-                end = len(ids)
-            end = end or (bound if "tool_calls" in message else after_text)
-            self.check_answer(message, self.text[starts[start - 1] : starts[min(end, len(starts) - 1)]])
-            is_target[start:end] = [message.get("weight") != 0] * (end - start)
-        return ids, is_target
+    def end_of_prompt(self, turn: int, last_end: int, ends: list[int]) -> int:
+        """The first token that the prompt for this turn doesn't have."""
+        prompt = self.render(self.marked[:turn], prompting=True)
+        if self.messages[turn - 1]["role"] == "assistant" and last_end and self.ids[last_end - 1] in ends:
+            closer = self.tokenizer.convert_ids_to_tokens(self.ids[last_end - 1])  # in place of a mark
+            place, tail = self.starts[last_end - 1], closer + prompt.rpartition(closer)[2]
+        else:
+            *before, tail = MARK.split(prompt)
+            place = self.places[int(before[-1])] if before else 0
+        return len(commonprefix([self.ids, self.tokenize(self.text[:place] + tail)["input_ids"]]))
+
+    def end_of_answer(self, message: Message, start: int, ends: list[int]) -> tuple[int, bool]:
+        """After its end token, and whether it has one. Without one, it ends with its text."""
+        next_turn = min(
+            (at for at in self.places.values() if at > self.starts[start]), default=len(self.text)
+        )
+        said = message["content"].rpartition("</think>")[2].strip()
+        found = self.text.find(said, self.starts[start - 1], next_turn)
+        after_text = max(start, bisect_left(self.starts, found + len(said))) if found >= 0 else start
+        bound = bisect_left(self.starts, next_turn)
+        for index in range(after_text, bound):
+            if self.ids[index] in ends:
+                return index + 1, True
+        return bound if "tool_calls" in message else after_text, False
 
     def check_answer(self, message: Message, rendered: str) -> None:
         calls = Counter(call["function"]["name"] for call in message.get("tool_calls", ()))

@@ -53,9 +53,8 @@ class TextTask(Pretrained):
             raise UserError(f"{self.source} has no tokenizer files. Save them there, or change --model.")
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
-        own_limit = tokenizer.init_kwargs.setdefault(
-            "own_max_length", tokenizer.model_max_length
-        )  # see `save`
+        # `save` writes the run's limit, which a later run must not take for the model's.
+        own_limit = tokenizer.init_kwargs.setdefault("own_max_length", tokenizer.model_max_length)
         tokenizer.model_max_length = min(own_limit, self.positions or math.inf)
         return tokenizer
 
