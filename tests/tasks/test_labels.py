@@ -117,6 +117,14 @@ def test_booleans_in_several_columns_are_flags(labelled, yes, no):
     assert result.task.state["labels"] == ["late", "torn"] and result.classes == [["late"], []]
 
 
+def test_flags_match_a_trained_head_by_column_name_or_by_place(labelled, moods, tmp_path):
+    config = transformers.AutoConfig.from_pretrained(moods, problem_type="multi_label_classification")
+    model, columns = saved(tmp_path / "model", config, make_model("bert")[1]), "positive,negative,neutral"
+    scored = labelled(["1,0,0"], "--label_column", columns, header=columns, model=model, script="eval")
+    assert scored.classes == [["POSITIVE"]]
+    assert labelled(["[0 0 1]"], model=model).classes == [["POSITIVE"]]
+
+
 def test_columns_of_other_words_for_flags_get_a_warning(labelled):
     result = labelled(["WAHR,FALSCH"], "--label_column", "late,torn", header="late,torn")
     assert "For flags, write 0 and 1" in result.warnings

@@ -75,13 +75,11 @@ class Chat(GeneratingTask):
         for row in rows:
             request = "\n\n".join(part for part in (row.pop("text", None), row.pop("input", None)) if part)
             system, tools = row.pop("system", None), row.pop("tools", None)
+            prompt = [m | {"weight": 0} if m["role"] == "assistant" else m for m in row.pop("prompt", ())]
             messages = [
                 *(row.pop("history", None) or ()),
                 *row.pop("messages", ()),
-                *(
-                    turn | {"weight": 0} if turn["role"] == "assistant" else turn
-                    for turn in row.pop("prompt", ())
-                ),
+                *prompt,
                 *([{"role": "user", "content": request}] if request else ()),
                 *row.pop("completion", ()),
             ]
@@ -89,17 +87,14 @@ class Chat(GeneratingTask):
                 messages.insert(0, {"role": "system", "content": system})
             if "label" not in row and len(messages) > 1 and messages[-1]["role"] == "assistant":
                 answer = messages.pop()
-                row["label"] = answer["content"] or json.dumps(
-                    answer.get("tool_calls", ""), ensure_ascii=False
-                )
+                calls = [json.dumps(call["function"]) for call in answer.get("tool_calls", ())]
+                row["label"] = answer["content"] or " ".join(calls)
                 if answer != {"role": "assistant", "content": row["label"]}:
                     row["answer"] = answer
             yield row | {"messages": messages} | ({"tools": tools} if tools else {})
 
     def encode(self, row: Row) -> Example:
-        answer = (
-            [row.get("answer") or {"role": "assistant", "content": row["label"]}] if "label" in row else []
-        )
+        answer = [row.get("answer", {"role": "assistant", "content": row["label"]})] if "label" in row else []
         kept = self.max_length
         try:
             conversation = Conversation(self.tokenizer, row["messages"] + answer, row.get("tools"))

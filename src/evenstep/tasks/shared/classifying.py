@@ -29,7 +29,7 @@ LABEL_NAMES = (
 )
 LABEL = Column("label", LABEL_NAMES, "label", "label_column", is_label=True)
 FLAGS = {"true": 1, "false": 0, "yes": 1, "no": 0, "y": 1, "n": 0, "1": 1, "0": 0}
-NUMPY_ROW = re.compile(r"\[ *(?:(?:-?\d+\.?\d*|True|False)(?:\s+|(?=\]))){2,}\]")
+NUMPY_ROW = re.compile(r"\[ *(?:(?:-?\d+(?:\.\d*)?|True|False)(?:\s+|(?=\]))){2,}\]")
 
 
 def fit_classes(rows: Sequence[Row], config: Config, model_config: Any) -> dict[str, Any]:
@@ -53,11 +53,13 @@ def fit_classes(rows: Sequence[Row], config: Config, model_config: Any) -> dict[
             f"Correct it, leave it out with --ignore_labels, or set --problem_type {SINGLE} if each label is "
             "a class."
         )
+    of_model = trained_labels(model_config, problem)
     if problem == REGRESSION or (problem == MULTI and is_flags):
-        width = len(first) if isinstance(first, list) else 1
-        names = config.labels or columns or ([str(i) for i in range(width)] if width > 1 else ["score"])
+        width = len(listed(first))
+        places = of_model if of_model and len(of_model) == width else list(map(str, range(width)))
+        names = config.labels or columns or (places if width > 1 else ["score"])
     else:
-        names = choose_labels(seen, config, trained_labels(model_config, problem))
+        names = choose_labels(seen, config, of_model)
         if columns and problem == MULTI and (len(seen) <= 2 or FLAGS.keys() & map(str.casefold, spellings)):
             logger.warning(f"The classes are the values of {listing(columns)}. For flags, write 0 and 1.")
         if set(names) <= spellings.keys():
@@ -121,6 +123,8 @@ class Classes:
             return self.labels.number(label_of(row, self.config), row)
         label = outputs_of(row, self.config)
         values = listed(label)
+        if isinstance(label, NamedValues) and {*map(self.labels.by_name, label.names)} == {*range(width)}:
+            values = [value for _, value in sorted(zip(map(self.labels.by_name, label.names), label))]
         fills_outputs = len(values) == width and not any(isinstance(value, str) for value in values)
         if self.problem == REGRESSION and not fills_outputs:
             raise UserError(
