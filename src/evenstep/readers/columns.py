@@ -33,7 +33,7 @@ class Column:
     """Whether it may be missing from a file that is only predicted."""
 
     sparse: bool = False
-    """Whether this optional key is looked for in every JSON row, even if the first rows lack it."""
+    """An optional key that only some rows have. It is looked for in JSON even if the first rows lack it."""
 
     def __post_init__(self) -> None:
         if self.kind not in get_args(Kind):

@@ -48,7 +48,8 @@ def rows_of(
             if value is None and not column.optional:
                 yield line, None
                 break
-            row[column.key] = "" if value is None and column.kind == "text" else value
+            if value is not None or not column.sparse:
+                row[column.key] = "" if value is None and column.kind == "text" else value
         else:
             lengths = [len(row[key]) for key in per_word if row[key]]
             if len(set(lengths)) > 1:

@@ -74,10 +74,10 @@ class Chat(GeneratingTask):
         """Every form of row becomes `messages`, less the last answer, whose text is the `label`."""
         for row in rows:
             request = "\n\n".join(part for part in (row.pop("text", None), row.pop("input", None)) if part)
-            system, tools = row.pop("system", None), row.pop("tools", None)
+            system = row.pop("system", None)
             prompt = [m | {"weight": 0} if m["role"] == "assistant" else m for m in row.pop("prompt", ())]
             messages = [
-                *(row.pop("history", None) or ()),
+                *row.pop("history", ()),
                 *row.pop("messages", ()),
                 *prompt,
                 *([{"role": "user", "content": request}] if request else ()),
@@ -91,7 +91,7 @@ class Chat(GeneratingTask):
                 row["label"] = answer["content"] or " ".join(calls)
                 if answer != {"role": "assistant", "content": row["label"]}:
                     row["answer"] = answer
-            yield row | {"messages": messages} | ({"tools": tools} if tools else {})
+            yield row | {"messages": messages}
 
     def encode(self, row: Row) -> Example:
         answer = [row.get("answer", {"role": "assistant", "content": row["label"]})] if "label" in row else []
