@@ -10,7 +10,8 @@ from PIL import Image, features
 
 from evenstep.errors import UserError
 from evenstep.flags import read_config
-from tests.support.encoding import encoded
+from tests.support.encoding import encoded, saved
+from tests.support.jobs import SHAPE
 from tests.support.launch import train
 
 
@@ -104,3 +105,13 @@ def test_a_data_sets_images_may_lie_in_an_archive(tiny, tmp_path):
     assert torch.equal(
         result.task.load(result.split.examples.data[0], None)["inputs"], result.task.pixels(GREY)
     )
+
+
+def test_folders_named_by_digits_get_a_head_of_their_own(tmp_path):
+    config = transformers.ViTConfig(image_size=16, patch_size=8, id2label=dict(enumerate("abcde")), **SHAPE)
+    model = saved(tmp_path / "model", transformers.ViTForImageClassification(config))
+    for digit in "01":
+        (tmp_path / "images" / digit).mkdir(parents=True)
+        GREY.save(tmp_path / "images" / digit / "0.png")
+    built = encoded("image-classification", model, tmp_path / "images").model()
+    assert (built.config.id2label, built.classifier.out_features) == ({0: "0", 1: "1"}, 2)
