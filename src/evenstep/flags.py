@@ -200,7 +200,7 @@ def settled(script: Script, config: Config) -> Config:
         if value := getattr(config, name):
             setattr(config, name, absolute(value))
     if config.metrics:
-        config.metrics = [with_absolute_file(name) if {*name} & {*"/."} else name for name in config.metrics]
+        config.metrics = [with_absolute_file(m) if "/" in m or "." in m else m for m in config.metrics]
     config.task = with_absolute_file(config.task) if ":" in config.task else config.task
     return config
 

@@ -25,9 +25,8 @@ def load_dataset(source: Source) -> Any:
         else:
             config, streams = source.reading.dataset_config, source.streaming
             # A slice such as train[:10%] is passed on. A name is looked up below: dev may be validation.
-            split = (
-                None if re.fullmatch(r"\w*", source.split or "") and source.split != "all" else source.split
-            )
+            is_name = re.fullmatch(r"\w*", source.split or "") and source.split != "all"
+            split = None if is_name else source.split
             loaded = datasets.load_dataset(source.path, config, split=split, streaming=streams)
     # The Hub, the network and the data set's files each fail with types of their own.
     except Exception as error:

@@ -81,12 +81,7 @@ def choose_columns(
                 candidates = [f for f in candidates if f.looks_like_labels or f.name.isdecimal()]
                 candidates = [f for f in candidates if not source.classes or f.holds(source.classes)]
             if len(candidates) != 1:
-                if column.flag and (
-                    spare := [f.name for f in _unused(fields, choice) if not f.is_bookkeeping]
-                ):
-                    logger.info(
-                        f"{file}: predictions only. To score by {listing(spare, 3)}, give --{column.flag}."
-                    )
+                _say_how_to_score(file, column, _unused(fields, choice))
                 continue
         if len(candidates) != 1:
             raise _undecided(file, column, candidates, fields)
@@ -167,6 +162,11 @@ def _candidates(column: Column, fields: list[Field], choice: Choice, missing: li
     if not column.is_label and any(other.kind == "label" for other in missing):
         return [field for field in found if not field.looks_like_labels] or found
     return found
+
+
+def _say_how_to_score(file: str, column: Column, unused: list[Field]) -> None:
+    if column.flag and (spare := [field.name for field in unused if not field.is_bookkeeping]):
+        logger.info(f"{file}: predictions only. To score by {listing(spare, 3)}, give --{column.flag}.")
 
 
 def _undecided(file: str, column: Column, candidates: list[Field], fields: list[Field]) -> UserError:

@@ -34,10 +34,11 @@ def rows_of(
     per_word = [column.key for column in choice if column.kind in ("words", "tags")]
     # Any field of a chat row might be meant for the model to see.
     is_chat = any(column.kind == "messages" for layout in layouts for column in layout)
+    used = {plain(f.name if records.columns else str(f.path[0])) for found in choice.values() for f in found}
     unused: Counter[str] = Counter()
     for line, record in records:
         if is_chat:
-            unused.update(_unused_in(record, records.columns, choice))
+            unused.update(_unused_in(record, records.columns, used))
         row: Row = {}
         for column, get in getters:
             try:
@@ -64,8 +65,7 @@ def rows_of(
         logger.warning(f"{records.name}: not used, so the model won't see them: {counts}.")
 
 
-def _unused_in(record: Any, columns: list[str] | None, choice: Choice) -> Iterator[str]:
-    used = {plain(f.name if columns else str(f.path[0])) for found in choice.values() for f in found}
+def _unused_in(record: Any, columns: list[str] | None, used: set[str]) -> Iterator[str]:
     for name, value in zip(columns, record) if columns else record.items():
         if plain(name) not in used and not values.is_empty(value) and value not in ([], {}):
             yield name

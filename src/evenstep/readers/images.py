@@ -22,8 +22,8 @@ def files_under(folder: Path) -> Iterator[Path]:
             yield from files_under(path) if path.is_dir() else [path]
 
 
-def image_files(folder: Path) -> list[Path]:
-    return [path for path in files_under(folder) if path.suffix.lower() in image_suffixes()]
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in image_suffixes()
 
 
 def image_table(folder: Path) -> Path | None:
@@ -31,8 +31,8 @@ def image_table(folder: Path) -> Path | None:
     return next((path for path in entries(folder) if path.stem == "metadata" and path.is_file()), None)
 
 
-def open_image_folder(folder: Path, images: list[Path], source: Source) -> Records:
-    depth = len(folder.parts)
+def open_image_folder(folder: Path, files: list[Path], source: Source) -> Records:
+    depth, images = len(folder.parts), list(filter(is_image, files))
     loose = [image for image in images if len(image.parts) == depth + 1]
     if loose and len(loose) < len(images):
         raise UserError(
@@ -41,7 +41,7 @@ def open_image_folder(folder: Path, images: list[Path], source: Source) -> Recor
         )
     if loose and source.needs_labels:
         raise UserError(f"{folder} has no labels. Give each class a subfolder, or use a table.")
-    if unread := sorted(set(files_under(folder)) - set(images)):
+    if unread := [file for file in files if not is_image(file)]:
         logger.warning(
             f"{folder}: passed over {len(unread):,} file(s) that Pillow doesn't open: "
             f"{listing((path.relative_to(folder) for path in unread), most=3)}. Convert any that are images."

@@ -21,7 +21,7 @@ from evenstep.readers.files import (
     split_folder,
 )
 from evenstep.readers.formats import open_aligned, open_file
-from evenstep.readers.images import files_under, image_files, image_table, open_image_folder
+from evenstep.readers.images import files_under, image_table, is_image, open_image_folder
 from evenstep.readers.plain_text import AlignedText
 from evenstep.readers.records import Records
 from evenstep.readers.source import Row, Source
@@ -123,8 +123,8 @@ def signature(source: Source) -> str | None:
     if is_saved_dataset(path):
         # Not the caches that `map` leaves beside the data.
         files = sorted(f for f in path.rglob("*") if f.is_file() and not f.name.startswith("cache-"))
-    elif _images(source):
-        for file in files_under(split_folder(path, source)):
+    elif found := _image_folder(source):
+        for file in found:
             status = file.stat()
             digest.update(f"{file.absolute()!a} {status.st_size} {status.st_mtime_ns}\n".encode())
         # The task decides whether it reads the images or the files beside them.
@@ -141,9 +141,11 @@ def signature(source: Source) -> str | None:
     return digest.hexdigest()
 
 
-def _images(source: Source) -> list[Path]:
+def _image_folder(source: Source) -> list[Path]:
+    """All files of a folder that holds images; nothing for any other source."""
     path = local_path(source.path)
-    return image_files(split_folder(path, source)) if path.is_dir() else []
+    files = list(files_under(split_folder(path, source))) if path.is_dir() else []
+    return files if any(map(is_image, files)) else []
 
 
 def _openers(source: Source, layouts: Sequence[Layout]) -> list[Callable[[], Records]]:
@@ -156,11 +158,12 @@ def _openers(source: Source, layouts: Sequence[Layout]) -> list[Callable[[], Rec
         return [partial(open_aligned, text, target, source) for text, target in zip(texts, targets)]
     if is_hub_name(source.path) or is_saved_dataset(path):
         return [partial(open_dataset, source)]
-    if any(column.kind == "image" for layout in layouts for column in layout) and (images := _images(source)):
+    takes_images = any(column.kind == "image" for layout in layouts for column in layout)
+    if takes_images and (files := _image_folder(source)):
         folder = split_folder(path, source)
         if table := image_table(folder):
             return [partial(open_file, table, source, layouts)]
-        return [partial(open_image_folder, folder, images, source)]
+        return [partial(open_image_folder, folder, files, source)]
     return [partial(open_file, file, source, layouts) for file in find_files(source.path, source)]
 
 

@@ -34,6 +34,7 @@ from evenstep.run_folder.progress import Progress
 from evenstep.run_folder.results import Result, merge_adapters, save_model, versions, write_results
 from evenstep.run_folder.resuming import compare_runs, describe_correction
 from evenstep.tasks.base import Task
+from evenstep.tasks.shared.model_files import ADAPTER_CONFIG
 
 logger = logging.getLogger(__name__)
 
@@ -104,7 +105,7 @@ class RunFolder:
             if growth := compare_runs(config, self.summary, earlier, summary):
                 logger.warning(f"The run grows from {growth}, so the learning-rate schedule is recomputed.")
             elif finished:
-                if config.merge_lora and (folder / "model/adapter_config.json").exists():
+                if config.merge_lora and (folder / "model" / ADAPTER_CONFIG).exists():
                     merge_adapters(folder, self.task, self.summary["data"])
                     write_flags(folder, earlier | {"merge_lora": True})
                     logger.info(f"Merged the adapters into {folder / 'model'}, and kept them in adapter/.")

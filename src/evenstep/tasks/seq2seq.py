@@ -73,28 +73,24 @@ class Seq2Seq(GeneratingTask):
         if not hasattr(self.tokenizer, "src_lang"):
             return super().fixed_settings()
         first, last = self.tokenizer(text_target="")["input_ids"]
-        start = (
-            {"decoder_start_token_id": last} if first == self.end_token() else {"forced_bos_token_id": first}
-        )
-        return super().fixed_settings() | start
+        if first == self.end_token():
+            return super().fixed_settings() | {"decoder_start_token_id": last}
+        return super().fixed_settings() | {"forced_bos_token_id": first}
 
     def cache_key(self) -> str:
-        return f"{super().cache_key()} {self.decided.get('Language')}"
+        languages = [getattr(self.tokenizer, side, None) for side in ("src_lang", "tgt_lang")]
+        return f"{super().cache_key()} {languages}"
 
     def encode(self, row: Row) -> Example:
         source, source_cut = self.tokenize(text=self.options.prefix + row["text"])
         target, target_cut = self.tokenize(text_target=row.get("label", ""))
-        lost = (
-            {UNWRITABLE: self.tokenizer.decode(target)[:100]}
-            if self.tokenizer.unk_token_id in target
-            else None
-        )
+        has_unknown = self.tokenizer.unk_token_id in target
         return Example(
             {"input_ids": source, "labels": target},
             length=max(len(source), len(target)),
             targets=len(target) if "label" in row else 0,
             truncated=source_cut or target_cut,
-            warnings=lost,
+            warnings={UNWRITABLE: self.tokenizer.decode(target)[:100]} if has_unknown else None,
         )
 
     def tokenize(self, **text: str) -> tuple[list[int], bool]:

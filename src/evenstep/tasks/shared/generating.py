@@ -68,16 +68,18 @@ class GeneratingTask(TextTask):
                 )
             setattr(generation, name, yaml.safe_load(value))
         vars(generation).update(fixed, _from_model_config=False)
-        others = {
+        if self.generates:
+            self.decided["Decoding"] = self.describe_decoding(generation, hidden=(*fixed, *UNREMARKABLE))
+        return model
+
+    def describe_decoding(self, generation: Any, hidden: tuple[str, ...]) -> str:
+        others = sorted(
             f"{name}={value}"
             for name, value in generation.to_diff_dict().items()
-            if name not in (*fixed, *UNREMARKABLE) and not name.startswith(("_", "output_"))
-        }
-        if self.generates:
-            stops = listing(self.tokenizer.convert_ids_to_tokens(self.ends))
-            also = f"; {' '.join(sorted(others))} (--generation_settings changes these)" * bool(others)
-            self.decided["Decoding"] = f"up to {stops}{also}"
-        return model
+            if name not in hidden and not name.startswith(("_", "output_"))
+        )
+        stops = f"up to {listing(self.tokenizer.convert_ids_to_tokens(self.ends))}"
+        return f"{stops}; {' '.join(others)} (--generation_settings changes these)" if others else stops
 
     def generate(self, model: Any, inputs: dict[str, Tensor]) -> Tensor:
         """The new tokens of each example."""
@@ -88,9 +90,7 @@ class GeneratingTask(TextTask):
         if self.causal and (settings.min_length or settings.no_repeat_ngram_size):  # these count the padding
             alone = [self.decoded(model, one[real.bool()][None]) for one, real in zip(ids, mask)]
             return nn.utils.rnn.pad_sequence([one[0] for one in alone], True, self.ends[0])
-        if (
-            self.causal
-        ):  # a repetition penalty sees the padding, so pad with a token that the prompt has anyway
+        if self.causal:  # a repetition penalty sees the padding, so pad with a token that the prompt has
             ids = ids.where(mask.bool(), ids[:, -1:])
         return self.decoded(model, ids, mask)
 

@@ -21,16 +21,14 @@ class LabelMap:
     def __init__(self, names: Sequence[str]) -> None:
         self.names = list(names)
         self._exactly = {name: number for number, name in enumerate(self.names)}
-        self._in_any_case = defaultdict(list)
-        for name, number in self._exactly.items():
-            self._in_any_case[name.casefold()].append(number)
+        self._in_any_case = by_case(self._exactly)
         self._named_by_numbers = all(is_whole(name) for name in self.names)
         self._guessed: set[str] = set()
 
     def by_name(self, label: Any) -> int | None:
         alike = self._in_any_case.get(str(label).casefold(), ())
-        loosely = self._exactly.get(str(label), alike[0] if len(alike) == 1 else None)
-        return self._exactly.get(spelling(label), loosely)
+        tried = (spelling(label), str(label), *(alike if len(alike) == 1 else ()))
+        return next((self._exactly[name] for name in tried if name in self._exactly), None)
 
     def find(self, label: Any) -> int | None:
         """By name. Failing that, a whole number is an index, unless the names are numbers themselves."""
@@ -114,11 +112,16 @@ def as_first_released(seen: Collection[Any], of_model: list[str] | None) -> list
     return of_model if of_model and is_kept else in_order(seen)
 
 
-def warn_of_odd_classes(names: list[str]) -> None:
-    spellings = defaultdict(list)
+def by_case(names: Collection[str]) -> dict[str, list[str]]:
+    """Names that differ only by case, together."""
+    groups = defaultdict(list)
     for name in names:
-        spellings[name.casefold()].append(name)
-    for alike in spellings.values():
+        groups[name.casefold()].append(name)
+    return groups
+
+
+def warn_of_odd_classes(names: list[str]) -> None:
+    for alike in by_case(names).values():
         if len(alike) > 1:
             logger.warning(
                 f"The labels {listing(alike)} differ only by case, and are separate classes. "

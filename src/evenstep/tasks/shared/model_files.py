@@ -57,13 +57,10 @@ class ModelFiles:
     def load_generation_config(self) -> Any:
         """Older models keep these settings in config.json."""
         source, name = self.holder_of("generation_config.json"), "generation_config.json"
-        old = (
-            {}
-            if model_file(source, name, self.commit)
-            else {"config_file_name": "config.json", "_from_model_config": True}
-        )
+        old = {"config_file_name": "config.json", "_from_model_config": True}
+        where = {} if model_file(source, name, self.commit) else old
         with explaining_failure(source):
-            return transformers.GenerationConfig.from_pretrained(source, revision=self.commit, **old)
+            return transformers.GenerationConfig.from_pretrained(source, revision=self.commit, **where)
 
 
 def find_commit(source: str, revision: str | None) -> str | None:

@@ -17,6 +17,8 @@ from evenstep.tasks.shared.heads import has_head, label_names, rearrange_head, r
 from evenstep.tasks.shared.lora import add_adapters, merged, without_adapters
 from evenstep.tasks.shared.model_files import ADAPTED_CONFIG, ModelFiles, explaining_failure
 
+LABEL_SETTINGS = ("id2label", "label2id", "num_labels")
+
 
 class Pretrained(Task):
     auto_class: ClassVar[str]
@@ -55,27 +57,31 @@ class Pretrained(Task):
         is_adapted = self.config.lora or self.files.is_adapter
         is_narrow = is_adapted and self.frozen_type != torch.float32  # it might not even fit in float32
         settings, own = self.head_settings(), self.model_config
-        old = label_names(own) if has_head(own) and not self.config.from_scratch else []
-        new = list(settings.get("id2label", {}).values())
-        relabels = old and new and old != new
-        as_trained = {
-            key: value for key, value in settings.items() if key not in ("id2label", "label2id", "num_labels")
-        }
+        names = list(settings.get("id2label", {}).values())
+        relabels = names and has_head(own) and not self.config.from_scratch and names != label_names(own)
+        as_trained = {key: value for key, value in settings.items() if key not in LABEL_SETTINGS}
 
         model = self.load_model("auto" if is_narrow else torch.float32, as_trained if relabels else settings)
         if self.files.is_adapter:
             model = self.with_its_adapter(model)
         whole = self.untrained.copy()  # with LoRA, layers that the base doesn't have must be saved whole
         if relabels:
-            rows, self.decided["Head"] = rows_to_keep(old, new, were_given=bool(self.config.labels))
-            whole.append(rearrange_head(without_adapters(model), len(old), rows))
-            self.untrained += whole[-1:] * (None in rows and whole[-1] not in self.untrained)
+            whole.append(self.relabel(without_adapters(model), names))
             model.config.update(settings)
         if self.config.lora and not self.files.is_adapter:
             model = add_adapters(model, self.config, whole, self.files.commit, **self.lora_settings(model))
         if is_narrow:
             hold_frozen_in(self.frozen_type, model)
         return model
+
+    def relabel(self, model: Any, names: list[str]) -> str:
+        """Give a trained head these classes. Returns its layer's name."""
+        old = label_names(self.model_config)
+        rows, self.decided["Head"] = rows_to_keep(old, names, were_given=bool(self.config.labels))
+        layer = rearrange_head(model, len(old), rows)
+        if None in rows and layer not in self.untrained:
+            self.untrained.append(layer)
+        return layer
 
     def load_model(self, dtype: torch.dtype | str, settings: dict[str, Any]) -> Any:
         auto, files, config = getattr(transformers, self.auto_class), self.files, self.files.load_config()
