@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+import torch
 from huggingface_hub.errors import GatedRepoError
 
 from evenstep.config import Config
@@ -24,6 +25,7 @@ class Hub:
         self.repository = folder / "models--us--tiny"
         for commit in (OLD, NEW):
             shutil.copytree(tiny.model("llama"), self.repository / "snapshots" / commit)
+        torch.manual_seed(1)  # by chance, other weights could give nearly the same loss
         make_model("llama")[0].save_pretrained(self.repository / "snapshots" / NEW)
         (self.repository / "refs").mkdir()
         self.point("main", OLD)
