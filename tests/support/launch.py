@@ -91,7 +91,8 @@ def enter(environment, log, cwd, hooks, work, arguments):
     file = os.open(log, os.O_WRONLY | os.O_APPEND)
     for stream in (sys.stdout, sys.stderr):
         os.dup2(file, stream.fileno())
-        stream.reconfigure(line_buffering=True)
+        # One write for each line, also under PYTHONUNBUFFERED, or two ranks' lines could mix.
+        stream.reconfigure(line_buffering=True, write_through=False)
     import torch
 
     torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
