@@ -4,9 +4,12 @@ import hashlib
 import json
 import os
 import re
+import shlex
 import shutil
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +21,11 @@ FORMAT = 1
 """Of the run folder, its checkpoints and its model notes. Raise it only together with a migration."""
 
 MODEL_NOTES = "evenstep.json"
+WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+BESIDE_WEIGHTS = (
+    *("config.json", "*processor_config.json", "*.py", "*.jinja"),
+    *("tokenizer*", "*vocab*", "merges.txt", "*_tokens*.json", "*.model", "*.spm"),
+)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -71,8 +79,19 @@ def model_source(model: str) -> str:
     if not (folder / "run.json").is_file():
         return model
     if not (folder / "model").is_dir():
-        raise UserError(f"The run has no model yet. Finish it: train.py --resume --output_dir {folder}")
+        raise UserError(f"{folder} has no model. To write it: {resume_command(folder)}")
     return str(folder / "model")
+
+
+def resume_command(folder: Path) -> str:
+    return shlex.join(["train.py", "--resume", "--output_dir", str(folder)])
+
+
+def model_checksums(source: str, *, weights: bool) -> dict[str, int]:
+    """Of the files that a model is loaded from. One from the Hub has none: its commit stands for them."""
+    patterns = (*BESIDE_WEIGHTS, *WEIGHTS) if weights else BESIDE_WEIGHTS
+    files = {file for pattern in patterns for file in Path(source).glob(pattern) if file.is_file()}
+    return {file.name: checksum(file) for file in sorted(files)}
 
 
 def model_file(model: str, name: str, revision: str | None = None) -> Path | None:
@@ -101,7 +120,7 @@ def write_json(path: Path, content: Any) -> None:
 
 def write_whole(path: Path, text: str) -> None:
     with written_aside(path) as partial:
-        partial.write_text(text, encoding="utf-8")
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")  # a file's name may be no UTF-8
 
 
 @contextmanager
@@ -145,7 +164,7 @@ def discard(folder: Path, *, emptying: bool = False) -> None:
 
 
 def remove(path: Path) -> None:
-    if path.is_dir():
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
@@ -160,6 +179,30 @@ def sync(path: Path) -> None:
             os.fsync(handle)
         finally:
             os.close(handle)
+
+
+def unused_path(folder: Path, pattern: str) -> Path:
+    """The first name that is free, with a number in place of the pattern's `{}`."""
+    return next(path for number in count(1) if not (path := folder / pattern.format(number)).exists())
+
+
+def checksum(path: Path) -> int:
+    total = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            total = zlib.crc32(block, total)
+    return total
+
+
+def changed_names(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """Of two sets of checksums."""
+    return [name for name in before | now if before.get(name) != now.get(name)]
+
+
+def stamp(path: Path) -> tuple[int, ...] | None:
+    """Changes whenever the file does, and is quicker than reading it."""
+    status = path.stat() if path.exists() else None
+    return status and (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def digest(*values: Any) -> str:

@@ -3,16 +3,18 @@
 import io
 import json
 import logging
+import os
 import pickle
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from logging.handlers import BufferingHandler
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import datasets
 import numpy as np
@@ -20,11 +22,16 @@ import pyarrow as pa
 from filelock import FileLock
 from torch import Tensor
 
-from evenstep.storage import write_json, written_aside
+from evenstep.errors import UserError
+from evenstep.storage import checksum, remove, write_json, written_aside
+
+if sys.platform != "win32":  # which by itself refuses to delete a file that is open
+    import fcntl
 
 logger = logging.getLogger("evenstep")
 
 CHUNK = 1000
+DAYS_KEPT = 30
 Entry = tuple[Any, tuple[int, ...]]
 """A value to store, and some numbers about it that can be read without unpickling it."""
 
@@ -37,6 +44,8 @@ class Stored(Sequence):
     numbers: np.ndarray
     order: np.ndarray
     summary: dict[str, Any] = field(default_factory=dict)
+    held: BinaryIO | None = None
+    """While this is open, the entry is not removed."""
 
     def __len__(self) -> int:
         return len(self.order)
@@ -49,11 +58,21 @@ class Stored(Sequence):
 
 def cache_folder() -> Path:
     folder = Path(datasets.config.HF_DATASETS_CACHE) / "evenstep"
-    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UserError(
+            f"Can't write to the cache, {folder}: {error.strerror}. Set HF_DATASETS_CACHE to another folder."
+        ) from error
     return folder
 
 
-def cached(key: str | None, make: Callable[[dict[str, Any]], Iterable[Entry]]) -> Stored:
+def cached(
+    key: str | None,
+    make: Callable[[dict[str, Any]], Iterable[Entry]],
+    is_current: Callable[[Stored], bool] = lambda stored: True,
+) -> Stored:
     """Store what `make` yields, unless it is stored under this key. With no key, it is made every time.
 
     `make` may put JSON values in the dict that it is given; they come back as `summary`. Its messages are
@@ -63,14 +82,19 @@ def cached(key: str | None, make: Callable[[dict[str, Any]], Iterable[Entry]]) -
     if key is None:
         with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as private:
             write_entries(Path(private) / "data.arrow", make)
-            return read_entries(Path(private) / "data.arrow")
+            return replace(replayed(read_entries(Path(private) / "data.arrow")), held=None)
     path = folder / f"{key}.arrow"
     # A file lock and not a barrier: it also does the right thing for machines that share no cache.
     with FileLock(path.with_suffix(".lock")):
-        with suppress(OSError, ValueError):
-            return read_entries(path)
+        try:
+            if is_current(stored := read_entries(path)):
+                return replayed(stored)
+        except FileNotFoundError:
+            pass
+        except (OSError, ValueError, KeyError):
+            logger.warning(f"{path} in the cache is damaged, and is made again.")
         write_entries(path, make)
-    return read_entries(path)
+        return replayed(read_entries(path))
 
 
 def write_entries(path: Path, make: Callable[[dict[str, Any]], Iterable[Entry]]) -> None:
@@ -85,8 +109,8 @@ def write_entries(path: Path, make: Callable[[dict[str, Any]], Iterable[Entry]])
         for chunk in chunks(make(summary), CHUNK):
             columns = [[pickled(value) for value, _ in chunk], [numbers for _, numbers in chunk]]
             writer.write_batch(pa.record_batch(columns, schema=schema))
-    messages = [(record.levelno, record.getMessage()) for record in records]
-    write_json(path.with_suffix(".json"), {"summary": summary, "messages": messages})
+    summary["messages"] = [(record.levelno, record.getMessage()) for record in records]
+    write_json(path.with_suffix(".json"), {"summary": summary, "checksum": checksum(path)})
 
 
 class Compact(pickle.Pickler):
@@ -105,12 +129,42 @@ def pickled(value: Any) -> bytes:
 
 def read_entries(path: Path) -> Stored:
     notes = json.loads(path.with_suffix(".json").read_text(encoding="utf-8"))
+    if notes["checksum"] != checksum(path):
+        raise ValueError("it has changed")
     table = datasets.table.MemoryMappedTable.from_file(str(path)).table
     numbers = [chunk.flatten().to_numpy().reshape(len(chunk), -1) for chunk in table["numbers"].chunks]
-    for level, message in notes["messages"]:
-        logger.log(level, message)
     joined = np.concatenate(numbers) if numbers else np.empty((0, 0), np.int32)
-    return Stored(table["value"], joined, np.arange(len(table)), notes["summary"])
+    return Stored(table["value"], joined, np.arange(len(table)), notes["summary"], hold(path))
+
+
+def replayed(stored: Stored) -> Stored:
+    for level, message in stored.summary["messages"]:
+        logger.log(level, message)
+    return stored
+
+
+def hold(path: Path, *, alone: bool = False) -> BinaryIO:
+    """Any number of runs may hold an entry. `alone` raises OSError if one does."""
+    file = path.open("r+b" if alone else "rb")
+    if sys.platform != "win32":
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB if alone else fcntl.LOCK_SH)
+    with suppress(OSError):  # it may be another user's
+        os.utime(path)
+    return file
+
+
+def remove_unused() -> None:
+    """Also what killed runs left half written."""
+    folder, oldest = cache_folder(), time.time() - DAYS_KEPT * 24 * 3600
+    for path in (*folder.glob("[!.]*.arrow"), *folder.glob(".partial-*"), *folder.glob("tmp*")):
+        with suppress(OSError):  # it is held, or another process was first
+            if path.stat().st_mtime < oldest:
+                with FileLock(path.with_suffix(".lock"), timeout=0):
+                    if path.is_file():
+                        hold(path, alone=True).close()
+                    for part in (path, path.with_suffix(".json")):
+                        remove(part)
+                remove(path.with_suffix(".lock"))
 
 
 @contextmanager

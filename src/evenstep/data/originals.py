@@ -47,4 +47,4 @@ def find_originals(
             summary["indices"] = [numbers[place] for place in places]
 
     stored = cached(key and digest("originals", key), make)
-    return Originals(stored, stored.summary["indices"]) if stored.summary else None
+    return Originals(stored, stored.summary["indices"]) if "indices" in stored.summary else None

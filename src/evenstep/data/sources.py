@@ -9,12 +9,12 @@ from filelock import FileLock
 
 from evenstep.config import ReadingFlags
 from evenstep.data.cache import cache_folder
+from evenstep.data.task_code import PACKAGE
 from evenstep.errors import UserError
 from evenstep.readers import Source
 from evenstep.storage import written_aside
 from evenstep.tasks.base import Task
 
-PACKAGE = Path(__file__).parents[1]
 Role = Literal["train", "eval"]
 COLUMN_FLAGS = ("text_column", "text_pair_column", "image_column", "label_column")
 

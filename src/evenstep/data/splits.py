@@ -12,8 +12,8 @@ import numpy as np
 from accelerate import Accelerator
 
 from evenstep.config import Config
-from evenstep.data.cache import CHUNK, Entry, Stored, cached, chunks
-from evenstep.data.cache_keys import key_for
+from evenstep.data.cache import CHUNK, Entry, Stored, cached, chunks, remove_unused
+from evenstep.data.cache_keys import encoder_key, key_for, linked_files
 from evenstep.data.examples import Examples, encode_rows
 from evenstep.data.global_batches import GlobalBatch, global_batches, shuffled, up_to
 from evenstep.data.originals import Originals, find_originals
@@ -40,6 +40,12 @@ class Rows:
 
     key: str | None = None
     """Their key in the cache, if another run may reuse them."""
+
+    @property
+    def places(self) -> list[Any]:
+        """Where they and their files lie. The digest leaves that out, but examples may hold it."""
+        paths = (str(value) for row in self.rows for value in row.values() if isinstance(value, Path))
+        return [self.rows[0].get("_file"), *paths]
 
     def take(self, indices: np.ndarray) -> "Rows":
         rows = self.rows[indices] if isinstance(self.rows, Stored) else [self.rows[i] for i in indices]
@@ -86,17 +92,22 @@ def load_rows(task: Task, source: Source) -> Rows:
 
 def read_through_cache(task: Task, source: Source) -> Rows:
     def make(summary: dict[str, Any]) -> Iterator[Entry]:
-        reader, summary["digest"] = task.read(source), ""
+        reader, summary["digest"], summary["linked"] = task.read(source), "", []
         for chunk in chunks(task.regroup(reader), CHUNK):
             summary["digest"] = digest(summary["digest"], rows_digest(chunk))
+            summary["linked"].append(linked_files(chunk))
             yield from ((row, ()) for row in chunk)
         summary["skipped"] = getattr(reader, "skipped", 0)
 
+    def is_current(stored: Stored) -> bool:
+        linked = stored.summary["linked"]
+        return not any(linked) or linked == list(map(linked_files, chunks(stored, CHUNK)))
+
     # There is no telling what a task's own reader reads, so its rows are never reused.
     content = None if overrides(task, "read") else signature(source)
-    regrouping = task.cache_key() if overrides(task, "regroup") else None
+    regrouping = encoder_key(task) if overrides(task, "regroup") else None
     key = content and key_for(task, "rows", content, asdict(source), regrouping)
-    stored = cached(key, make)
+    stored = cached(key, make, is_current)
     return Rows(stored, stored.summary["digest"], has_gaps=stored.summary["skipped"] > 0, key=key)
 
 
@@ -137,7 +148,9 @@ def load_splits(task: Task, accelerator: Accelerator | None = None) -> tuple[Spl
     if task.config.keeps_best and not eval_rows.rows:
         raise UserError("The best model is chosen by evaluating: give --eval_data, or raise --eval_share.")
     refuse_different_data(accelerator, rows, eval_rows)
-    return train, to_evaluate(task, eval_rows, source, accelerator) if eval_rows.rows else None
+    held_out = to_evaluate(task, eval_rows, source, accelerator) if eval_rows.rows else None
+    remove_unused()
+    return train, held_out
 
 
 def fitted_state(task: Task, rows: Sequence[Row]) -> dict[str, Any]:
@@ -193,8 +206,7 @@ def refuse_different_data(accelerator: Accelerator | None, *splits: Rows) -> Non
 
 def encode(task: Task, rows: Rows, role: Role) -> Split:
     if isinstance(rows.rows, Stored):
-        file = rows.rows[0].get("_file")
-        key = key_for(task, "examples", rows.digest, rows.key, file, task.cache_key(), task.state)
+        key = key_for(task, "examples", rows.digest, rows.key or rows.places, encoder_key(task), task.state)
         stored = cached(key, lambda summary: encode_rows(rows.rows, task.encode_many))
         examples = Examples(stored, stored.numbers) if len(stored) else Examples.of([])
     else:

@@ -125,8 +125,7 @@ def signature(source: Source) -> str | None:
         files = sorted(f for f in path.rglob("*") if f.is_file() and not f.name.startswith("cache-"))
     elif found := _image_folder(source):
         for file in found:
-            status = file.stat()
-            digest.update(f"{file.absolute()!a} {status.st_size} {status.st_mtime_ns}\n".encode())
+            digest.update(f"{file.absolute()!a}\n".encode())  # the cache sees to what images hold
         # The task decides whether it reads the images or the files beside them.
         files = data_files(split_folder(path, source))
     else:
