@@ -32,7 +32,8 @@ from evenstep.module import Losses, TaskModule, build_module, by_example
 from evenstep.reporting.evaluation import Evaluation
 from evenstep.reporting.overview import show_answers, show_end, show_speed, show_start
 from evenstep.reporting.terminal import Bar, show_messages
-from evenstep.run_folder.creating import make_folder, refuse_if_taken
+from evenstep.run_folder.creating import evaluation_folder, refuse_if_taken
+from evenstep.run_folder.rescoring import check_model_of_run, check_rows_of_run
 from evenstep.run_folder.results import Result, write_results
 from evenstep.tasks import make_task
 
@@ -60,19 +61,22 @@ def launch(config: Config) -> Result:
 
 
 def evaluate_and_save(config: Config, accelerator: Accelerator, backend: Backend) -> Result:
-    on_main(accelerator, lambda: refuse_if_taken(config.output_dir, "Choose another --output_dir."))
+    on_main(accelerator, lambda: refuse_if_taken(config, training=False))
     task = make_task(config)
+    on_main(accelerator, lambda: check_model_of_run(task, backend.precision))
     split = load_eval_split(task, accelerator)
+    on_main(accelerator, lambda: check_rows_of_run(task, split))
     module = build_module(task, backend, None, split)
     backend.prepare_to_evaluate(module)  # accelerator.prepare, without DDP
     show_start(task, backend, None, split, None)
-    folder = on_main(accelerator, lambda: make_folder(config.output_dir, "eval"))
 
-    evaluation = evaluate(module, split, accelerator, backend)
-    if accelerator.is_main_process:
-        show_speed(evaluation)
-        show_answers(task, evaluation)
-        show_end(evaluation.metrics, folder, write_results(folder, task, evaluation, log=[]), trained=False)
+    with evaluation_folder(config, accelerator) as folder:
+        evaluation = evaluate(module, split, accelerator, backend)
+        if accelerator.is_main_process:
+            show_speed(evaluation)
+            show_answers(task, evaluation)
+            written = write_results(folder, folder.absolute().name, task, evaluation, log=[])
+            show_end(evaluation.metrics, folder, written, trained=False)
     return on_main(accelerator, lambda: Result.of(folder))
 
 

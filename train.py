@@ -35,6 +35,7 @@ from evenstep.data.splits import load_splits
 from evenstep.distributed.backend import Backend
 from evenstep.distributed.gathering import gather_numbers
 from evenstep.distributed.launching import Launch
+from evenstep.distributed.output import surviving_closed_output
 from evenstep.distributed.pace import Pace
 from evenstep.distributed.process import clean_exit
 from evenstep.distributed.signals import catching_signals, restoring_signals
@@ -42,8 +43,10 @@ from evenstep.errors import UserError
 from evenstep.layers import remember_buffers, train_mode
 from evenstep.module import all_reduce_gradients, build_module
 from evenstep.optimizing import own_optimizer, own_scheduler
+from evenstep.reporting.evaluation import Evaluation
 from evenstep.reporting.overview import show_start
 from evenstep.reporting.terminal import Bar, show_messages
+from evenstep.run_folder.progress import check_best_metric
 from evenstep.run_folder.results import Result
 from evenstep.run_folder.run import RunFolder, refuse_to_overwrite
 from evenstep.tasks import make_task
@@ -57,7 +60,7 @@ def main(argv: Sequence[Any] | None = None) -> None:
 
 def run(**flags: Any) -> Result:
     """For a notebook or a sweep: `run(task=MyTask, batch_size=32).metrics`. A mistake raises UserError."""
-    with restoring_signals():
+    with restoring_signals(), surviving_closed_output():
         return launch(read_keywords("train", flags))
 
 
@@ -126,11 +129,20 @@ def train(config: Config, accelerator: Accelerator, backend: Backend) -> Result:
     state = {"optimizer": optimizer, "scheduler": scheduler}  # all that is named here is saved and resumed
     scored = module  # the model that is evaluated, and written to model/
 
+    def evaluate_step() -> Evaluation:
+        evaluation = evaluate(scored, eval_split, accelerator, backend)
+        folder.log_evaluation(progress.step, evaluation.metrics)
+        progress.track_best(evaluation.metrics, task)
+        return evaluation
+
+    check_best_metric(task, lambda: evaluate(scored, eval_split, accelerator, backend).metrics)
     with RunFolder(task, train_split, eval_split, module, state, backend) as folder:
         if folder.was_finished:
             return folder.result()
         progress = folder.resume()
         show_start(task, backend, train_split, eval_split, loader)
+        if config.keeps_best and progress.awaits_evaluation:  # the step that a run ended on may be its best
+            evaluate_step()
         batches = train_split.batches(config, progress.step, progress.position)
 
         with (
@@ -141,7 +153,7 @@ def train(config: Config, accelerator: Accelerator, backend: Backend) -> Result:
             for share in pace.timed(shares):
                 values = train_step(model, optimizer, scheduler, share, progress.step, accelerator, backend)
                 skipped, is_last = not math.isfinite(values["grad_norm"]), share.global_batch.is_last
-                progress.advance(share.global_batch.position, skipped)
+                progress.advance(share.global_batch, skipped)
 
                 # One process gets a signal or sees the timer first, but all must act in the same step.
                 own = {"signal": caught.signal, "save": folder.is_time_to_save()}
@@ -152,13 +164,11 @@ def train(config: Config, accelerator: Accelerator, backend: Backend) -> Result:
                 bar.show_step(values["loss"])
                 if is_due(config.logging_steps, progress.step) or progress.step == 1 or is_last or skipped:
                     folder.log_step(progress.step, share.global_batch, values)
-                progress.stop_if_diverged(fp16=accelerator.scaler is not None)
+                progress.stop_if_diverged(share.bad_rows(values["loss"]), fp16=accelerator.scaler is not None)
 
                 eval_is_due = config.evaluates_after(progress.step, share.global_batch.ends_epoch)
                 if eval_split and eval_is_due and not is_last:
-                    metrics = evaluate(scored, eval_split, accelerator, backend).metrics
-                    folder.log_evaluation(progress.step, metrics)
-                    progress.track_best(metrics, task)
+                    evaluate_step()
 
                 save_is_due = any(everyone["save"]) or is_due(config.save_steps, progress.step)
                 ending = signal or is_last or progress.stopped_early
@@ -170,11 +180,7 @@ def train(config: Config, accelerator: Accelerator, backend: Backend) -> Result:
                     break
 
         # The last step is saved, so a failure from here on loses no training.
-        evaluation = None
-        if eval_split and not progress.stopped_early:
-            evaluation = evaluate(scored, eval_split, accelerator, backend)
-            folder.log_evaluation(progress.step, evaluation.metrics)
-            progress.track_best(evaluation.metrics, task, is_last=True)
+        evaluation = evaluate_step() if eval_split and progress.awaits_evaluation else None
         if progress.best_step not in (None, progress.step) and folder.load_best(progress):
             evaluation = None
         if eval_split and evaluation is None:
@@ -255,6 +261,7 @@ def accumulate(
                 by_example = model(inputs, len(weights))
                 losses = {name: (loss * weights).sum() for name, loss in by_example.items()}
             accelerator.backward(sum(losses.values()))
+        share.keep_losses(micro, by_example)
         totals |= {name: totals.get(name, 0) + loss.detach() for name, loss in losses.items()}
         backend.run_graph()
     if not micro.syncs:  # memory might have run out in that pass, and an all-reduce can't be started over

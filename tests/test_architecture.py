@@ -29,7 +29,7 @@ LAYERS = [
     {"data", "flags"},
     {"parsing"},
     {"tasks"},
-    {"readers"},
+    {"readers", "stored_runs"},
     {"distributed", "metrics", "storage", "task_files", "trainer_flags"},
     {"planning", "fast", "config", "errors", "samples"},
     {"layers"},

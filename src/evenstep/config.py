@@ -192,7 +192,7 @@ class OptimizingFlags:
     )
     metric_for_best_model: str = option("loss", "The metric that decides which is best.", affects="training")
     greater_is_better: bool | None = option(
-        None, "Unset: false for losses and errors, true for the rest.", affects="training"
+        None, "Unset: false for the usual names of losses and errors.", affects="training"
     )
     early_stopping_patience: int | None = option(
         None, "Stop after this many evaluations with no new best; keep the best.", least=1, affects="training"
@@ -282,6 +282,7 @@ class HardwareFlags:
     ddp_timeout: int = option(1800, "Seconds that a process waits for the others.", least=1, affects="speed")
 
 
+PATH_FLAGS = ("model", "train_data", "eval_data", "train_targets", "eval_targets")
 GROUPS = (JobFlags, DataFlags, ReadingFlags, OptimizingFlags, GeneratingFlags, RunningFlags, HardwareFlags)
 SHARED_FLAGS = {flag.name: about(flag) for group in GROUPS for flag in fields(group)}
 

@@ -16,6 +16,13 @@ class Stopped(Exception):
         self.status = status
 
 
+def save_failed(what: str, error: Exception) -> Stopped:
+    return Stopped(
+        f"Error: saving {what} failed: {error}. The last checkpoint is intact: "
+        "mend the cause, such as a full disk, and run again with --resume."
+    )
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     signs = ("out of memory", "can't allocate memory", "RESOURCE_EXHAUSTED", "_STATUS_ALLOC_FAILED")
     by_name = type(error).__name__ in ("OutOfMemoryError", "MemoryError")

@@ -1,18 +1,21 @@
 """Flags from the command line, YAML or Python -> a Config. It imports nothing heavy, so --help is quick."""
 
+import glob
 import logging
 import math
+import os
 import sys
 from collections.abc import Sequence
 from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
 from typing import Any, Literal
 
-from evenstep.config import SHARED_FLAGS, About, Config, ReadingFlags, about
+from evenstep.config import PATH_FLAGS, SHARED_FLAGS, About, Config, ReadingFlags, about
 from evenstep.distributed.process import clean_exit, is_first, same_launch
 from evenstep.errors import UserError
 from evenstep.parsing import Parser, from_words, make_parser, parse_value, to_words
-from evenstep.storage import read_model_notes, read_run_config, read_yaml
+from evenstep.storage import read_model_notes, read_yaml
+from evenstep.stored_runs import read_run_config
 from evenstep.task_files import refuse_run_on_import
 from evenstep.tasks import (
     BUILT_IN_TASKS,
@@ -66,11 +69,17 @@ def read_keywords(script: Script, flags: Flags) -> Config:
 
 def collect(script: Script, flags: Flags, *, typed: bool) -> Request:
     refuse_run_on_import()
-    from_file = read_yaml(Path(str(flags["config"]))) if flags.get("config") else {}
+    from_file = read_flags_file(home_path(flags["config"])) if flags.get("config") else {}
     flags, from_file = ({str(k): v for k, v in one.items() if v is not None} for one in (flags, from_file))
     remembered = recall(script, from_file | flags)
     task = (remembered | from_file | flags).get("task") or (DEFAULT_TASK if script == "train" else "")
     return Request(script, typed, flags, from_file, remembered, str(task))
+
+
+def read_flags_file(path: Path) -> Flags:
+    """A run's own config stands for the folder that it lies in now, which may be a copy."""
+    is_of_run = path.name == "config.yaml" and path.with_name("run.json").is_file()
+    return read_yaml(path) | ({"output_dir": str(path.parent)} if is_of_run else {})
 
 
 def resolve(request: Request, kind: Any = None) -> Config:
@@ -110,6 +119,12 @@ def parse_flags(request: Request, options: Any) -> Config:
     kept = {name: value for name, value in request.remembered.items() if name in usable and name not in given}
     forget_superseded(script, kept, given)
     defaults = {name: flag.default for name, flag in flags.items() if flag.default is not MISSING}
+    for name, value in kept.items():
+        try:  # the user may have edited them
+            if value not in (None, defaults.get(name)) and not isinstance(value, list):
+                kept[name] = parse_value(parser, name, value, usable[name], typed=False)
+        except UserError as error:
+            raise UserError(f"The stored flags, as in config.yaml, have a fault. {error}") from error
     values: dict[str, Any] = defaults | {"task": request.task} | kept | given
     shared = {name: values.pop(name) for name, flag in SHARED_FLAGS.items() if known[name] == flag}
     return settled(script, Config(**shared, task_flags=values, known=known, inherited=frozenset(kept)))
@@ -149,15 +164,16 @@ def recall(script: Script, flags: Flags) -> Flags:
     """What the run that is resumed, or the model that is evaluated, was made with."""
     if script == "train":
         resuming = is_true(flags.get("resume")) and flags.get("output_dir")
-        return read_run_config(Path(str(flags["output_dir"]))) if resuming else {}
+        return read_run_config(home_path(flags["output_dir"])) if resuming else {}
     if not (model := flags.get("model") or flags.get("model_name_or_path")):
         return {}
-    if remembered := read_run_config(Path(str(model))):
+    model = absolute(str(model))
+    if remembered := read_run_config(Path(model)):
         forgotten = {"output_dir", *(name for name, flag in SHARED_FLAGS.items() if flag.affects == "speed")}
         return {name: value for name, value in remembered.items() if name not in forgotten}
     # A model may be a stranger's, so it doesn't get to say which code runs.
-    notes = read_model_notes(str(model), flags.get("revision")).get("flags", {})
-    if not (Path(str(model)).exists() or "task" in flags or notes.get("task", "") in ("", *BUILT_IN_TASKS)):
+    notes = read_model_notes(model, flags.get("revision")).get("flags", {})
+    if not (Path(model).exists() or "task" in flags or notes.get("task", "") in ("", *BUILT_IN_TASKS)):
         raise UserError(f"{model} was trained with a task of its own, {notes['task']}. Name it with --task.")
     return {
         name: value
@@ -196,9 +212,10 @@ def settled(script: Script, config: Config) -> Config:
     if config.num_train_epochs is None:
         config.num_train_epochs = 1.0 if config.streaming else 3.0
     # Absolute, so that the run folder works from any directory.
-    for name in ("model", "train_data", "eval_data", "train_targets", "eval_targets"):
+    for name in PATH_FLAGS:
         if value := getattr(config, name):
             setattr(config, name, absolute(value))
+    config.output_dir = config.output_dir and str(home_path(config.output_dir))
     if config.metrics:
         config.metrics = [with_absolute_file(m) if "/" in m or "." in m else m for m in config.metrics]
     config.task = with_absolute_file(config.task) if ":" in config.task else config.task
@@ -233,9 +250,15 @@ def schedule_settings(config: Config, steps: int | None) -> tuple[str, int]:
 
 
 def absolute(value: str) -> str:
-    path = Path(value).expanduser()
-    is_local = path.exists() or (any(mark in value for mark in "*?") and "://" not in value)
-    return str(path.absolute()) if is_local else value
+    if (path := home_path(value)).exists():
+        return str(path.absolute())
+    is_glob = any(mark in value for mark in "*?") and "://" not in value
+    return str(glob.escape(str(Path.cwd())) / path) if is_glob else value
+
+
+def home_path(value: Any) -> Path:
+    """No shell expands the ~ of `--flag=~/x`, or of a YAML file."""
+    return Path(os.path.expanduser(str(value)))  # noqa: PTH111 (Path's own fails on an unknown ~name)
 
 
 def with_absolute_file(value: str) -> str:

@@ -22,8 +22,9 @@ from evenstep.distributed.process import is_on
 from evenstep.errors import UserError, listing
 from evenstep.fast.frozen import computing_in_float32
 from evenstep.layers import batch_norms, normalize_any_batch, set_dropout
-from evenstep.storage import model_source
+from evenstep.storage import digest, model_source
 from evenstep.tasks.base import Batch, Conditions, Task
+from evenstep.tasks.shared.pretrained import Pretrained
 
 Losses = dict[str, Tensor]
 """Each example's loss, summed over its targets. A task with one loss has it under the name ""."""
@@ -33,6 +34,7 @@ class TaskModule(nn.Module):
     def __init__(self, task: Task, model: nn.Module) -> None:
         super().__init__()
         self.task, self.model = task, model
+        self.frozen_digest: str | None = None
 
     def forward(self, batch: Batch | None, size: int, predict: bool = False) -> Any:
         """The losses of a micro-batch of `size` examples; with `predict`, also their predictions."""
@@ -93,6 +95,11 @@ def build_module(task: Task, backend: Backend, train: Split | None, held_out: Sp
     """With the fast paths that suit it, and ready for an optimizer and for `accelerator.prepare`."""
     task.frozen_type = backend.frozen_type
     config, module, accelerator = task.config, build_on_cpu(task), backend.accelerator
+    if train and accelerator.is_main_process and not isinstance(task, Pretrained):  # whose files tell
+        frozen = (
+            weight.detach().float().numpy() for weight in module.parameters() if not weight.requires_grad
+        )
+        module.frozen_digest = digest(list(map(digest, frozen)))
     if config.fast_paths and not (backend.fixed_shapes or config.torch_compile):
         recomputes = config.gradient_checkpointing or is_on("FSDP_ACTIVATION_CHECKPOINTING")
         add_fast_paths(module, Conditions(accelerator.device.type == "cpu", recomputes))

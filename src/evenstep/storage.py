@@ -26,6 +26,7 @@ BESIDE_WEIGHTS = (
     *("config.json", "*processor_config.json", "*.py", "*.jinja"),
     *("tokenizer*", "*vocab*", "merges.txt", "*_tokens*.json", "*.model", "*.spm"),
 )
+REPLACE_IT = "Fetch it again. If a run wrote it, delete it, and --resume of that run writes it anew."
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -51,20 +52,6 @@ def read_versioned(path: Path) -> dict[str, Any]:
             "Upgrade evenstep to open it."
         )
     return content
-
-
-def read_if_there(path: Path) -> dict[str, Any]:
-    try:
-        return read_versioned(path) if path.is_file() else {}
-    except ValueError as error:
-        raise UserError(f"{path} is damaged ({error}). Restore it from a copy.") from error
-
-
-def read_run_config(folder: Path) -> dict[str, Any]:
-    """The flags of the run in `folder`; empty if it holds none."""
-    if not (folder / "config.yaml").is_file() or not read_if_there(folder / "run.json"):
-        return {}
-    return read_yaml(folder / "config.yaml")
 
 
 def saved_steps(folder: Path) -> list[int]:
@@ -94,6 +81,22 @@ def model_checksums(source: str, *, weights: bool) -> dict[str, int]:
     return {file.name: checksum(file) for file in sorted(files)}
 
 
+def refuse_damaged_model(source: str) -> None:
+    """For a model that failed to load, since the libraries' errors don't say in which file."""
+    from safetensors import SafetensorError, safe_open
+
+    for file in sorted(filter(Path.is_file, Path(source).glob("*"))):
+        try:
+            if file.stat().st_size < 200 and file.read_bytes().startswith(b"version https://git-lfs"):
+                raise UserError(f"{file} is only a Git LFS pointer. Fetch its content: git lfs pull")
+            if file.suffix == ".json":
+                json.loads(file.read_bytes())
+            elif file.suffix == ".safetensors":
+                safe_open(file, "np")
+        except (ValueError, SafetensorError) as error:
+            raise UserError(f"{file} is damaged ({error}). {REPLACE_IT}") from error
+
+
 def model_file(model: str, name: str, revision: str | None = None) -> Path | None:
     """A file of a model folder or of a model on the Hub, if it has one."""
     if Path(model).exists():
@@ -111,7 +114,15 @@ def model_file(model: str, name: str, revision: str | None = None) -> Path | Non
 def read_model_notes(model: str | None, revision: str | None = None) -> dict[str, Any]:
     """What evenstep saved beside a model's weights; empty for any other model."""
     file = model_file(model, MODEL_NOTES, revision) if model else None
-    return read_if_there(file) if file else {}
+    try:
+        return read_versioned(file) if file else {}
+    except ValueError as error:
+        raise UserError(f"{file} is damaged ({error}). {REPLACE_IT}") from error
+
+
+def as_json(content: Any) -> Any:
+    """As it would be read back."""
+    return json.loads(json.dumps(content, default=str))
 
 
 def write_json(path: Path, content: Any) -> None:
@@ -148,7 +159,7 @@ def publish(partial: Path, path: Path) -> None:
     sync(path.parent)
 
 
-def discard(folder: Path, *, emptying: bool = False) -> None:
+def discard(folder: Path) -> None:
     """Delete a folder so that half of it is never seen under its name.
 
     Drive keeps deleted files in its trash, where they still take room, unless they were emptied first.
@@ -156,7 +167,7 @@ def discard(folder: Path, *, emptying: bool = False) -> None:
     doomed = folder.with_name(f".partial-old-{folder.name}")
     remove(doomed)
     folder.rename(doomed)
-    for file in doomed.iterdir() if emptying and not doomed.is_symlink() else ():
+    for file in doomed.iterdir() if not doomed.is_symlink() else ():
         if not file.is_symlink() and file.stat().st_nlink == 1:  # a linked copy would be emptied too
             with suppress(OSError):
                 os.truncate(file, 0)

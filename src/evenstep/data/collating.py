@@ -1,6 +1,7 @@
 """From planned micro-batches to tensors, ahead of the loop where there are cores for loader workers."""
 
 import copy
+import multiprocessing
 import pickle
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,6 +23,11 @@ from evenstep.task_files import PREFIX
 from evenstep.tasks import task_class
 from evenstep.tasks.base import Data, Task, seed_host
 from evenstep.tasks.shared.overriding import overrides
+
+STUCK_WORKER = (
+    "A loader worker made no batch within --ddp_timeout. Raise that, or set --dataloader_num_workers 0. The "
+    "last checkpoint, if there is one, stands."
+)
 
 
 class MicroBatch(NamedTuple):
@@ -70,8 +76,21 @@ class Collator(Dataset):
             worker_init_fn=obey_only_parent,
             multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
             generator=torch.Generator(),
+            timeout=self.task.config.ddp_timeout if workers else 0,
         )
-        return map(raise_if_error, loader)
+        others = set(multiprocessing.active_children())
+        made = iter(loader)
+        started = set(multiprocessing.active_children()) - others
+        try:
+            yield from map(raise_if_error, made)
+        except RuntimeError as error:
+            if not str(error).startswith("DataLoader timed out"):
+                raise
+            raise UserError(STUCK_WORKER) from None
+        finally:
+            for worker in started:
+                made._shutdown_workers()  # type: ignore[attr-defined]
+                worker.kill()  # or Python would wait for ever, at its exit, for one that is stuck
 
     def __reduce__(self) -> tuple:
         """On macOS and Windows a worker starts afresh, and must import the task's file before the task."""
@@ -83,6 +102,8 @@ class Collator(Dataset):
             return [self.collate(micro, *micro.inputs) for micro in planned]
         except UserError as error:
             return error  # raised in a worker, it would come back wrapped in a traceback
+        except StopIteration as error:
+            raise RuntimeError("The task raised StopIteration, which is not the end of the data.") from error
 
     def collate(self, micro: MicroBatch, examples: list[tuple[Data, Any]], length: int | None) -> MicroBatch:
         """In training, an example comes with the key of its random numbers: seed, epoch and id."""

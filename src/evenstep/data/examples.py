@@ -10,7 +10,7 @@ import numpy as np
 
 from evenstep.data.cache import CHUNK, Entry, Stored, chunks
 from evenstep.readers import Row, locate_row
-from evenstep.tasks.base import Example
+from evenstep.tasks.base import Example, Task
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +32,14 @@ def encode_rows(rows: Iterable[Row], encode_many: Encoder) -> Iterator[Entry]:
             index += 1
     for warning, count in counts.most_common(10):
         logger.warning(f"{count:,} of {index:,} rows {warning}. The first is {firsts[warning]}")
+
+
+def name_rows(task: Task, rows: Sequence[Row], indices: Iterable[int]) -> str:
+    """For a message: the first few by their line, or else by their content."""
+    indices = list(dict.fromkeys(indices))
+    first = (rows[index] for index in indices[:3])
+    names = [locate_row(row) if "_line" in row else f"the row `{task.describe(row)[:60]}`" for row in first]
+    return "; ".join(names) + f"; and {len(indices) - 3:,} more" * (len(indices) > 3)
 
 
 def is_sequence(value: Any) -> bool:

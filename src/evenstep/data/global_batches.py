@@ -1,7 +1,7 @@
 """The global batch of each step: a pure function of the data, the seed, the batch size and the step."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, islice
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 
 from evenstep.config import Config
 from evenstep.data.examples import Examples
+from evenstep.readers import Row
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,9 @@ class GlobalBatch:
 
     position: dict[str, Any] | None = None
     """Where a stream goes on after this batch. Other data needs only the step."""
+
+    rows: Sequence[Row] = ()
+    """What a stream's examples came from. The rows of other data are in its split."""
 
     ends_epoch: bool = False
     is_last: bool = False

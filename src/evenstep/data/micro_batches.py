@@ -1,16 +1,18 @@
 """From global batches to this process's micro-batches, and to smaller ones when memory runs out."""
 
 import logging
+import math
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
 from evenstep.data.collating import Collator, MicroBatch, choose_workers, raise_if_error
+from evenstep.data.examples import name_rows
 from evenstep.data.global_batches import GlobalBatch
 from evenstep.data.limits import avoids_padding, make_planner
 from evenstep.data.splits import Split
@@ -41,10 +43,25 @@ class Share:
     global_batch: GlobalBatch
     micro_batches: list[MicroBatch]
     loader: "Loader"
+    losses: list[tuple[list[int], Tensor]] = field(default_factory=list)
 
     @property
     def tokens(self) -> list[int]:
         return [micro.tokens for micro in self.micro_batches]
+
+    def keep_losses(self, micro: MicroBatch, by_example: dict[str, Tensor]) -> None:
+        """They stay on the device, unless `bad_rows` needs them."""
+        self.losses += [(micro.members, loss.detach()) for loss in by_example.values()]
+
+    def bad_rows(self, loss: float) -> str:
+        """The rows that made the step's loss NaN or infinite, if it is. All processes must ask."""
+        if math.isfinite(loss):
+            return ""
+        own = [pair for members, losses in self.losses for pair in zip(members, losses.cpu().tolist())]
+        found = from_everyone(self.loader.accelerator, [m for m, value in own if not math.isfinite(value)])
+        batch, task = self.global_batch, self.loader.collator.task
+        rows, members = batch.rows or self.loader.rows, sorted(sum(found, []), key=batch.ids.__getitem__)
+        return name_rows(task, rows, batch.examples.rows[members].tolist())
 
     def fit_in_memory(self, work: Callable[[], Result], undo: Callable[[], None] = lambda: None) -> Result:
         """Call `work`, and again with smaller micro-batches whenever `catching_oom` catches something."""
@@ -78,7 +95,7 @@ class Loader:
         self, task: Task, model: nn.Module, split: Split, backend: Backend, *, training: bool
     ) -> None:
         self.collator, self.backend, self.accelerator = Collator(task), backend, backend.accelerator
-        self.planner = make_planner(task, model, split, backend, training)
+        self.planner, self.rows = make_planner(task, model, split, backend, training), split.rows
         self.avoids_padding = avoids_padding(task, training)
         # The same on all processes: it sets how far ahead they plan, and so with which measured speeds.
         self.workers = min(from_everyone(self.accelerator, choose_workers(task, self.accelerator)))

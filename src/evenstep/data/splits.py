@@ -42,6 +42,10 @@ class Rows:
     """Their key in the cache, if another run may reuse them."""
 
     @property
+    def fingerprint(self) -> dict[str, Any]:
+        return {"rows": len(self.rows), "digest": self.digest}
+
+    @property
     def places(self) -> list[Any]:
         """Where they and their files lie. The digest leaves that out, but examples may hold it."""
         paths = (str(value) for row in self.rows for value in row.values() if isinstance(value, Path))

@@ -1,5 +1,6 @@
 """--streaming: every process reads the same stream, and shuffles it in the same fixed blocks."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count, islice
@@ -14,6 +15,8 @@ from evenstep.errors import UserError
 from evenstep.readers import Reader, Row, Source, read_rows
 from evenstep.storage import digest
 from evenstep.tasks.base import Task
+
+logger = logging.getLogger(__name__)
 
 
 def rows_digest(rows: list[Row]) -> str:
@@ -55,12 +58,16 @@ class Stream:
         for epoch in range(position["epoch"] if position else 0, int(config.num_train_epochs or 1)):
             examples = self._examples(epoch, position)
             while batch := list(islice(examples, config.batch_size)):
-                entries, ids, positions = zip(*batch)
-                yield GlobalBatch(Examples.of(entries), np.array(ids), epoch, positions[-1])
+                entries, ids, positions, rows = zip(*batch)
+                encoded = Examples.of(entries)
+                encoded.rows[:] = range(len(rows))
+                yield GlobalBatch(encoded, np.array(ids), epoch, positions[-1], rows)
             position = None
+        if config.max_steps > 0:
+            logger.warning("The stream runs out before --max_steps. To go on, raise --num_train_epochs.")
 
-    def _examples(self, epoch: int, start: dict[str, Any] | None) -> Iterator[tuple[Entry, int, dict]]:
-        """One pass: each example, its id, and the position just after it."""
+    def _examples(self, epoch: int, start: dict[str, Any] | None) -> Iterator[tuple[Entry, int, dict, Row]]:
+        """One pass: each example, its id, the position just after it, and its row."""
         for number, place, rows in self.blocks(start["block"], start["place"]) if start else self.blocks():
             here = {"epoch": epoch, "block": number, "place": place, "digest": rows_digest(rows)}
             if start and start["digest"] != here["digest"]:
@@ -74,5 +81,5 @@ class Stream:
             for offset in range(start["offset"] if start else 0, len(order)):
                 index = int(order[offset])
                 entry = (examples.data[index], tuple(examples.numbers[index]))
-                yield entry, (number << 32) + index, here | {"offset": offset + 1}
+                yield entry, (number << 32) + index, here | {"offset": offset + 1}, kept[examples.rows[index]]
             start = None

@@ -1,7 +1,6 @@
 """One process among several: its launcher, and how it ends. Imports nothing heavy."""
 
 import errno
-import io
 import os
 import re
 import shlex
@@ -15,11 +14,12 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NoReturn, TextIO
+from typing import Any, NoReturn, TextIO
 
 import psutil
 
-from evenstep.distributed.signals import restoring_signals
+from evenstep.distributed.output import surviving_closed_output
+from evenstep.distributed.signals import requests, restoring_signals
 from evenstep.errors import Stopped, UserError, is_out_of_memory, printable
 
 # Set on import, because the libraries may read them only once. A user's own value is kept.
@@ -28,9 +28,14 @@ os.environ.setdefault("USE_HUB_KERNELS", "NO")
 # DDP's remark that find_unused_parameters found none comes from C++, which has no finer switch.
 os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
 
-PATIENCE = 15  # seconds that other local ranks wait, so that local rank 0 reports a shared error once
+PATIENCE = 15  # seconds that other local ranks wait for local rank 0 to report, if they can't ask
+TIME_TO_SAVE = 600  # seconds, for a run that was told to stop and has lost its launcher
 
 INTERRUPTED = "Interrupted. The last checkpoint, if there is one, stands."
+LOST_PEER = (
+    "Another process has died, or didn't answer within --ddp_timeout. The last checkpoint, if there is one, "
+    "stands: go on with --resume."
+)
 OUT_OF_MEMORY = (
     "Out of memory, where the step can't be split further and retried. Lower --max_micro_batch_size or "
     "--max_length, or add --gradient_checkpointing; if the weights and their optimizer don't fit, use "
@@ -107,6 +112,9 @@ def end_with_launcher() -> None:
     def watch() -> None:
         while os.getppid() == launcher:
             time.sleep(0.2)
+        time.sleep(0.2)  # for a signal that was meant for both
+        if requests and requests[-1].signal:  # a closed terminal ends the launcher at once
+            time.sleep(TIME_TO_SAVE)
         os._exit(1)
 
     if was_launched():
@@ -117,29 +125,24 @@ def end_with_launcher() -> None:
 def clean_exit() -> Iterator[None]:
     """Turn an error into one message and an exit status, and never leave the other processes waiting."""
 
-    def report(message: str, status: int) -> NoReturn:
-        print(printable(message), file=error_stream(), flush=True)
+    def report(message: str, status: int, *, is_shared: bool = False) -> NoReturn:
+        """Once on each machine, by local rank 0 if it has the error too. The launcher then ends the rest."""
+        if local_rank() > 0:
+            restore_signals()
+            time.sleep(2 if is_shared else 1 if group_store() else PATIENCE)
+        if not (is_shared and local_rank() > 0) and is_first_to_fail():
+            print(printable(message), file=error_stream(), flush=True)
         leave(status)
 
     end_with_launcher()
-    if isinstance(sys.stdout, io.TextIOWrapper):  # piped on Windows, it can't encode most scripts
-        sys.stdout.reconfigure(errors="backslashreplace")
-    with restoring_signals() as restore_signals:
+    with surviving_closed_output(), restoring_signals() as restore_signals:
         try:
             yield
         except UserError as error:
-            if local_rank() > 0:
-                # Most are raised by all. Once local rank 0 has reported it, the launcher ends the rest.
-                restore_signals()
-                time.sleep(PATIENCE)
             report(f"Error: {error}", 2)
         except (Stopped, KeyboardInterrupt) as error:
             stop = error if isinstance(error, Stopped) else Stopped(INTERRUPTED, 128 + signal.SIGINT)
-            if local_rank() > 0:
-                restore_signals()
-                time.sleep(2)  # all processes stop together, and the first one says why
-                leave(stop.status)
-            report(str(stop), stop.status)
+            report(str(stop), stop.status, is_shared=True)
         except Exception as error:
             if is_out_of_memory(error):
                 report(f"Error: {OUT_OF_MEMORY}\n{error}", 1)
@@ -147,8 +150,28 @@ def clean_exit() -> Iterator[None]:
                 report(f"Error: {error}. Free some space, then run again with --resume.", 1)
             if not has_peers():
                 raise
+            if re.search(r"gloo/transport|remote process exited", str(error)):
+                report(f"Error: {LOST_PEER}\n{str(error).splitlines()[0]}", 1)
+            is_first_to_fail()
             traceback.print_exc()
             leave(1)
+
+
+def group_store() -> Any:
+    """What the processes met through, once they have."""
+    group = getattr(sys.modules.get("torch.distributed"), "group", None)
+    return group and group.WORLD and group.WORLD.get_group_store()
+
+
+def is_first_to_fail() -> bool:
+    """On this machine. An error that follows another is mostly the same one, or the loss of that process."""
+    machine, attempt = (os.environ.get(name) for name in ("GROUP_RANK", "TORCHELASTIC_RESTART_COUNT"))
+    try:
+        return (
+            not (has_peers() and (store := group_store())) or store.add(f"failed {machine} {attempt}", 1) == 1
+        )
+    except RuntimeError:  # the store has ended with the main process
+        return local_rank() == 0
 
 
 def leave(status: int) -> NoReturn:

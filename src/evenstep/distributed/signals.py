@@ -1,4 +1,4 @@
-"""Ctrl-C, SIGTERM and SIGUSR1, which ask a run to save and stop."""
+"""Ctrl-C, SIGTERM, SIGUSR1, a closed terminal and a closed pipe, which ask a run to save and stop."""
 
 import logging
 import multiprocessing
@@ -11,12 +11,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
+from evenstep.distributed.output import is_pipe_closed
+
 logger = logging.getLogger(__name__)
 
-STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")
+STOP_SIGNALS = [getattr(signal, name) for name in NAMES if hasattr(signal, name)]
 
-listeners: list[Callable[[int, object], None]] = []
-"""The running loop's handler, for `relay`. Only the main thread can install one."""
+requests: list["StopRequest"] = []
+"""The running loop's, for other threads. Only the main thread can install a handler."""
 
 
 def obey_only_parent(worker: int) -> None:
@@ -34,30 +37,38 @@ def obey_only_parent(worker: int) -> None:
 
 @dataclass
 class StopRequest:
-    signal: int = 0
+    received: int = 0
     when: float = 0.0
+
+    @property
+    def signal(self) -> int:
+        return self.received or is_pipe_closed() * getattr(signal, "SIGPIPE", signal.SIGTERM)
+
+    def note(self, number: int, frame: object) -> None:
+        if not self.received:
+            self.received, self.when = number, time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - self.when > 5:
+            raise KeyboardInterrupt
 
 
 @contextmanager
 def catching_signals() -> Iterator[StopRequest]:
     """Only note a signal: the processes agree on it at the end of a step. A later Ctrl-C ends at once."""
     request = StopRequest()
-
-    def note(number: int, frame: object) -> None:
-        if not request.signal:
-            request.signal, request.when = number, time.monotonic()
-        elif number == signal.SIGINT and time.monotonic() - request.when > 5:
-            raise KeyboardInterrupt
-
     if not in_main_thread() and signal.getsignal(signal.SIGTERM) is not relay:
         logger.warning("In this thread, Ctrl-C and SIGTERM can't save. --save_minutes limits what they lose.")
-    before = {number: signal.signal(number, note) for number in STOP_SIGNALS if in_main_thread()}
-    listeners.append(note)
+    before = {number: signal.signal(number, request.note) for number in heeded() if in_main_thread()}
+    requests.append(request)
     yield request
     # After an error they stay caught, or the launcher's SIGTERM could end the process that reports it.
-    listeners.remove(note)
+    requests.remove(request)
     for number, handler in before.items():
         signal.signal(number, handler)
+
+
+def heeded() -> list[signal.Signals]:
+    """Under nohup, a closed terminal is not to stop the run."""
+    return [one for one in STOP_SIGNALS if one.name != "SIGHUP" or signal.getsignal(one) != signal.SIG_IGN]
 
 
 @contextmanager
@@ -78,7 +89,7 @@ def restoring_signals() -> Iterator[Callable[[], None]]:
 
 def relay(number: int, frame: object) -> None:
     try:
-        listeners[-1](number, frame)
+        requests[-1].note(number, frame)
     except (IndexError, KeyboardInterrupt):  # no loop is running, or it is not to be waited for
         os._exit(128 + number)
 
@@ -89,5 +100,5 @@ def in_main_thread() -> bool:
 
 # The TPU launcher's processes import train.py in their main thread, and then call `main` in another.
 if multiprocessing.parent_process() and "torch_xla._internal.pjrt" in sys.modules and in_main_thread():
-    for stop in STOP_SIGNALS:
+    for stop in heeded():
         signal.signal(stop, relay)

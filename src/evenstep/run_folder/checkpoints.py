@@ -1,7 +1,8 @@
 """Checkpoints: whole or absent, in one format for every backend and any number of processes.
 
 `checkpoints/step-N/` holds the tensors, the outline of the named state, and `state.json` with the format
-version, the progress and a checksum of every other file. The random state is derived from the step.
+version, the progress and a checksum of every other file. The random state is derived from the step. It also
+has a spare copy of run.json.
 """
 
 import json
@@ -11,9 +12,8 @@ import re
 import shutil
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -25,14 +25,17 @@ from evenstep.distributed.backend import Backend, saved_buffers
 from evenstep.distributed.gathering import from_everyone, on_each, on_main
 from evenstep.distributed.replicas import unlike_replicas
 from evenstep.distributed.tensor_files import all_finite, load_tensors, save_tensors, stored_tensors, unpickle
-from evenstep.errors import Stopped, UserError, listing
+from evenstep.errors import Stopped, UserError, listing, save_failed
 from evenstep.run_folder.named_state import is_schedule, load_into, replace_leaves, take_apart, unwrapped
 from evenstep.run_folder.progress import Progress
 from evenstep.storage import saved_steps
+from evenstep.stored_runs import stored_progress
 
 logger = logging.getLogger(__name__)
 
 OUTLINE = "named_state.pickle"
+OUR_FILES = re.compile(rf"{OUTLINE}|(run|state)\.json|.*\.distcp|\..*")
+"""A checkpoint in which the user has put anything else is not removed."""
 
 
 @dataclass
@@ -55,7 +58,7 @@ class Checkpoints:
         trained = {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}
         return {f"weights/{name}": tensor for name, tensor in (trained | saved_buffers(self.module)).items()}
 
-    def save(self, progress: Progress, keep: int) -> None:
+    def save(self, progress: Progress, summary: dict[str, Any], keep: int) -> None:
         accelerator, path = self.backend.accelerator, self.path(progress.step)
         partial, tensors = storage.partial_path(path), self.model_tensors()
         weights = [tensor for tensor in tensors.values() if isinstance(tensor, nn.Parameter)]
@@ -81,6 +84,7 @@ class Checkpoints:
         def publish() -> None:
             with reporting_failure(partial):
                 (partial / OUTLINE).write_bytes(pickle.dumps(outline))
+                storage.write_json(partial / "run.json", summary)
                 state: dict = {"progress": asdict(progress), "scaler": scaler, "files": checksums(partial)}
                 state |= {"checksum": checksum_of(state), "format": storage.FORMAT}
                 storage.write_json(partial / "state.json", state)
@@ -93,12 +97,10 @@ class Checkpoints:
     def prune(self, keep: int) -> None:
         """Keep the newest, and the best that any of them names: the run may fall back to any of them."""
         steps = saved_steps(self.folder)
-        kept = set(steps[:keep])
-        for step in steps[:keep]:
-            with suppress(OSError, ValueError, KeyError):
-                kept.add(storage.read_versioned(self.path(step) / "state.json")["progress"]["best_step"])
+        kept = {*steps[:keep], *(stored_progress(self.path(step)).get("best_step") for step in steps[:keep])}
         for step in set(steps) - kept:
-            storage.discard(self.path(step), emptying=True)
+            if all(OUR_FILES.fullmatch(file.name) for file in self.path(step).iterdir()):
+                storage.discard(self.path(step))
 
     def load_weights(self, step: int) -> None:
         tensors, stored = self.model_tensors(), stored_tensors(self.path(step))
@@ -169,7 +171,7 @@ def newest_whole(folder: Path) -> dict[str, Any] | None:
         try:
             return verified(path)
         except ValueError as damage:
-            aside = next(p for n in count(1) if not (p := folder / f"damaged-{n}-{path.name}").exists())
+            aside = storage.unused_path(folder, f"damaged-{{}}-{path.name}")
             logger.warning(f"The checkpoint {path} is damaged ({damage}). Moved it to {aside.name}.")
             path.rename(aside)
     return None
@@ -191,14 +193,7 @@ def verified(path: Path) -> dict[str, Any]:
 
 
 def checksums(folder: Path) -> dict[str, int]:
-    sums = {}
-    for path in sorted(folder.iterdir()):
-        if path.is_file():
-            sums[path.name] = 0
-            with path.open("rb") as file:
-                while block := file.read(1 << 20):
-                    sums[path.name] = zlib.crc32(block, sums[path.name])
-    return sums
+    return {path.name: storage.checksum(path) for path in sorted(folder.iterdir()) if path.is_file()}
 
 
 def checksum_of(state: dict[str, Any]) -> int:
@@ -211,7 +206,4 @@ def reporting_failure(partial: Path) -> Iterator[None]:
         yield
     except (OSError, RuntimeError) as error:
         shutil.rmtree(partial, ignore_errors=True)
-        raise Stopped(
-            f"Error: saving a checkpoint in {partial.parent} failed: {error}. The last checkpoint is intact: "
-            "mend the cause, such as a full disk, and run again with --resume."
-        ) from error
+        raise save_failed(f"a checkpoint in {partial.parent}", error) from error

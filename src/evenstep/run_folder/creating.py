@@ -1,22 +1,61 @@
 """Making a folder for a run, and keeping two runs out of one."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
+from fnmatch import fnmatch
 from itertools import count
 from pathlib import Path
 
+from accelerate import Accelerator
 from filelock import FileLock, Timeout
 
+from evenstep.config import PATH_FLAGS, Config
+from evenstep.distributed.gathering import on_main
 from evenstep.errors import UserError
 
 RESULTS = ("metrics.json", "predictions.jsonl", "predictions.csv", "report.html")
-RUN_FILES = ("config.yaml", "log.jsonl", "model", "checkpoints", *RESULTS)
+RUN_FILES = ("run.json", "config.yaml", "log.jsonl", "model", "checkpoints", *RESULTS)
 
 
-def refuse_if_taken(output_dir: str | None, advice: str) -> None:
-    found = [name for name in RUN_FILES if output_dir and (Path(output_dir) / name).exists()]
-    if found:
-        raise UserError(f"{output_dir} already holds a run ({', '.join(found)}). {advice}")
+def refuse_if_taken(config: Config, *, training: bool) -> None:
+    """Called before the slow work, and again once the folder is locked."""
+    if not config.output_dir:
+        return
+    folder = Path(config.output_dir)
+    is_run = (folder / "run.json").is_file()
+    found = [name for name in RUN_FILES if (folder / name).exists()]
+    for flag in (flag for flag in PATH_FLAGS if is_among_outputs(getattr(config, flag), folder.absolute())):
+        raise UserError(f"--{flag} is read from {folder}, so that can't be --output_dir too. Choose another.")
+    if found and not (is_run and config.resume):
+        advice = "Continue it with --resume, or choose" if is_run and training else "Choose"
+        what = "a run" if is_run else "files that would be replaced"
+        raise UserError(f"{folder} already holds {what} ({', '.join(found)}). {advice} another --output_dir.")
+
+
+def is_among_outputs(source: str | None, folder: Path) -> bool:
+    """Whether an input is the folder itself, or would be or match what is written there."""
+    if not (source and Path(source).is_absolute()):
+        return False
+    if Path(source).exists():
+        return Path(source).resolve() in [(folder / name).resolve() for name in ("", *RUN_FILES)]
+    outputs = [folder / name for name in RUN_FILES if "." in name]
+    return any(fnmatch(str(path), source) if "**" in source else path.match(source) for path in outputs)
+
+
+@contextmanager
+def evaluation_folder(config: Config, accelerator: Accelerator) -> Iterator[Path]:
+    """eval.py's --output_dir, which no other job may take meanwhile."""
+    with ExitStack() as to_close:
+
+        def take() -> Path:
+            held = lock(folder := make_folder(config.output_dir, "eval"))
+            to_close.callback(Path(held.lock_file).unlink, missing_ok=True)
+            to_close.callback(held.release)
+            refuse_if_taken(config, training=False)
+            return folder
+
+        yield on_main(accelerator, take)
 
 
 def make_folder(output_dir: str | None, name: str) -> Path:

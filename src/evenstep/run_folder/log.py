@@ -1,8 +1,11 @@
 """log.jsonl and the trackers. After a resume, both go on with no step doubled."""
 
 import json
+import logging
 import math
 import os
+import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +15,10 @@ from accelerate.tracking import LOGGER_TYPE_TO_CLASS, filter_trackers, get_avail
 from evenstep import storage
 from evenstep.config import Config
 from evenstep.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+MOST_SENT_AGAIN = 1000  # as many as TensorBoard shows
 
 
 def tracker_names(config: Config) -> list[str]:
@@ -40,13 +47,28 @@ def identity(entry: dict[str, Any]) -> tuple[Any, ...]:
 
 
 def read_log(path: Path) -> list[dict[str, Any]]:
-    entries = []
-    for text in path.read_bytes().splitlines() if path.exists() else ():
-        try:
-            entries.append(json.loads(text))
-        except ValueError:  # torn by a kill
-            continue
-    return entries
+    *lines, torn = path.read_bytes().split(b"\n") if path.exists() else [b""]  # by a kill, or else empty
+    entries = [entry_in(line) for line in lines if line.strip()]
+    if None in entries:
+        copy = shutil.copy(path, storage.unused_path(path.parent, "damaged-{}-log.jsonl"))
+        logger.warning(
+            f"{path} has {entries.count(None):,} line(s) that are no entry. Only {copy} keeps them."
+        )
+    return [entry for entry in (*entries, entry_in(torn)) if entry]
+
+
+def entry_in(line: bytes) -> dict[str, Any] | None:
+    with suppress(ValueError):
+        if isinstance(entry := json.loads(line), dict) and isinstance(entry.get("step"), int):
+            return entry
+    return None
+
+
+def thinned(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Steps and evaluations at even distances. A tracker takes about a millisecond for each."""
+    kinds = ([entry for entry in entries if ("loss" in entry) == is_step] for is_step in (True, False))
+    kept = (entry for kind in kinds for entry in kind[:: 1 + len(kind) // MOST_SENT_AGAIN])
+    return sorted(kept, key=lambda entry: entry["step"])
 
 
 class Log:
@@ -60,7 +82,7 @@ class Log:
         storage.write_whole(path, "".join(json.dumps(entry) + "\n" for entry in self.entries))
         self.file = path.open("a", encoding="utf-8")
 
-        # Weights & Biases goes on with its run. The other trackers start anew, and get the whole log.
+        # Weights & Biases goes on with its run. The other trackers start anew, and are sent the log.
         self.sent = set(map(identity, earlier))
         for events in folder.glob("trackers/*/events.out.tfevents.*"):
             events.unlink()
@@ -72,7 +94,7 @@ class Log:
         for tracker in accelerator.trackers:
             if tracker.name != "tensorboard":
                 tracker.store_init_configuration({name: str(value) for name, value in config.flat().items()})
-        for entry in self.entries:
+        for entry in thinned(self.entries):
             self.track(entry)
 
     def write(self, entry: dict[str, Any]) -> None:

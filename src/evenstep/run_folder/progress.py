@@ -2,17 +2,30 @@
 
 import logging
 import math
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from evenstep.config import Config
+from evenstep.data.global_batches import GlobalBatch
 from evenstep.errors import Stopped, UserError
+from evenstep.metrics.inputs import INPUTS_OF
+from evenstep.storage import saved_steps
 from evenstep.tasks.base import Task
 
 logger = logging.getLogger(__name__)
 
 MOST_SKIPPED = 5
 MOST_SKIPPED_IN_FP16 = 20  # its loss scale starts high on purpose, and halves with each overflow
-LOWER_IS_BETTER = ("loss", "perplexity", "mse", "mae", "error", "wer", "cer", "ter")
+LOWER_IS_BETTER = re.compile(
+    r".*loss|perplexity|ppl|nll|.*entropy|bp[bc]|n?r?msl?e|m(ed)?ae|[sw]?mape|mase|err(ors?)?|[wct]er"
+    r"|distance|deviance|divergence|kl|brier|ece|fid"
+)
+HIGHER_IS_BETTER = re.compile(
+    r"acc(uracy)?|f1|precision|recall|.*bleu|chrf|rouge.*|pearsonr?|spearmanr?|.*auc|correlation"
+)
 
 
 @dataclass
@@ -24,41 +37,78 @@ class Progress:
     """The position in a stream."""
 
     skipped_in_a_row: int = 0
+    awaits_evaluation: bool = False
+    """The last step is saved before it is evaluated, so its checkpoint doesn't say whether it is the best."""
+
     best_step: int | None = None
     best_value: float | None = None
     evaluations_since_best: int = 0
     stopped_early: bool = False
 
-    def advance(self, position: dict[str, Any] | None, skipped: bool) -> None:
-        self.step, self.position = self.step + 1, position
+    def advance(self, batch: GlobalBatch, skipped: bool) -> None:
+        self.step, self.position, self.awaits_evaluation = self.step + 1, batch.position, batch.is_last
         self.skipped_in_a_row = self.skipped_in_a_row + 1 if skipped else 0
-        if skipped:
-            logger.warning(f"Step {self.step} was skipped: its gradient is not finite.")
 
-    def stop_if_diverged(self, fp16: bool) -> None:
-        if self.skipped_in_a_row >= (MOST_SKIPPED_IN_FP16 if fp16 else MOST_SKIPPED):
+    def stop_if_diverged(self, bad_rows: str, fp16: bool) -> None:
+        """`bad_rows` names those whose loss was not finite in this step."""
+        count, cause = self.skipped_in_a_row, f" The loss is not finite for {bad_rows}." * bool(bad_rows)
+        is_untrained = count == self.step and self.awaits_evaluation
+        if is_untrained or count >= (MOST_SKIPPED_IN_FP16 if fp16 else MOST_SKIPPED):
             raise Stopped(
-                f"Error: the gradient was not finite (NaN or infinite) in {self.skipped_in_a_row} steps "
-                "in a row. None was applied or saved. Lower --learning_rate, use bf16 in place of fp16, or "
-                "look for bad values with train.py --check."
+                f"Error: the gradient was not finite (NaN or infinite) in {count} steps in a row. None was "
+                f"applied or saved.{cause} Lower --learning_rate, use bf16 in place of fp16, or look for bad "
+                "values with train.py --check."
+            )
+        if count or cause:
+            logger.warning(
+                f"Step {self.step}{' was skipped: its gradient is not finite' * bool(count)}.{cause}"
             )
 
-    def track_best(self, metrics: dict[str, float], task: Task, *, is_last: bool = False) -> None:
+    def track_best(self, metrics: dict[str, float], task: Task) -> None:
         """Update the best step, and whether to stop early. A metric that is undefined is no improvement."""
-        config, name = task.config, task.config.metric_for_best_model.removeprefix("eval_")
+        config, was_last, self.awaits_evaluation = task.config, self.awaits_evaluation, False
         if not config.keeps_best:
             return
-        if name not in (*metrics, *task.metrics, *(config.metrics or ())):
-            raise UserError(f"--metric_for_best_model must be one of {', '.join(metrics)}, not {name}.")
-        value, greater = metrics.get(name), config.greater_is_better
-        if greater is None:
-            greater = not set(config.metric_for_best_model.split("_")) & set(LOWER_IS_BETTER)
-        sign = 1 if greater else -1
-        defined = value is not None and math.isfinite(value)
-        if defined and (self.best_value is None or sign * (value or 0) > sign * self.best_value):
+        name = best_metric(task, lambda: metrics)
+        value, sign = metrics.get(name, math.nan), 1 if prefers_greater(config) else -1
+        if not math.isfinite(value):
+            logger.warning(f"The {name} at step {self.step} is undefined, so that step can't be the best.")
+        if math.isfinite(value) and (self.best_value is None or sign * value > sign * self.best_value):
             self.best_step, self.best_value, self.evaluations_since_best = self.step, value, 0
-        else:
+        elif config.evaluates_after(self.step, ends_epoch=True):  # a longer run wouldn't have had any other
             self.evaluations_since_best += 1
-        self.stopped_early = self.evaluations_since_best >= (config.early_stopping_patience or math.inf)
-        if self.stopped_early and not is_last:
+        self.update_stopping(config)
+        if self.stopped_early and not was_last:
             logger.info(f"Stopping early: no better {name} in {self.evaluations_since_best} evaluations.")
+
+    def update_stopping(self, config: Config) -> None:
+        self.stopped_early = self.evaluations_since_best >= (config.early_stopping_patience or math.inf)
+
+
+def check_best_metric(task: Task, evaluate: Callable[[], dict[str, float]]) -> None:
+    """Before training. Only an evaluation shows the names that a metric such as rouge gives its scores."""
+    config = task.config
+    if config.keeps_best and not (config.resume and saved_steps(Path(str(config.output_dir), "checkpoints"))):
+        name = best_metric(task, evaluate)
+        if config.greater_is_better is None and not any(
+            is_called(name, p) for p in (LOWER_IS_BETTER, HIGHER_IS_BETTER)
+        ):
+            logger.warning(f"A greater {name} is taken to be better. If not, give --greater_is_better false.")
+
+
+def best_metric(task: Task, evaluate: Callable[[], dict[str, float]]) -> str:
+    name = task.config.metric_for_best_model.removeprefix("eval_")
+    listed = {*task.metrics, *(task.config.metrics or ())} & INPUTS_OF.keys() - {"rouge", "seqeval"}
+    if name not in ("loss", *listed) and name not in (metrics := evaluate()):
+        raise UserError(f"--metric_for_best_model must be one of {', '.join(metrics)}, not {name}.")
+    return name
+
+
+def prefers_greater(config: Config) -> bool:
+    if config.greater_is_better is None:
+        return not is_called(config.metric_for_best_model, LOWER_IS_BETTER)
+    return config.greater_is_better
+
+
+def is_called(name: str, words: re.Pattern) -> bool:
+    return any(map(words.fullmatch, re.split(r"[\W_]+", name.lower())))

@@ -10,6 +10,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from evenstep import __version__, storage
@@ -35,7 +36,12 @@ class Result:
     @staticmethod
     def of(folder: Path) -> "Result":
         file = folder / "metrics.json"
-        return Result(json.loads(file.read_bytes()) if file.exists() else {}, folder.absolute())
+        try:
+            return Result(json.loads(file.read_bytes()) if file.exists() else {}, folder.absolute())
+        except ValueError as error:
+            raise UserError(
+                f"{file} is damaged ({error}). Delete it, and --resume writes it anew."
+            ) from error
 
 
 def versions() -> dict[str, str]:
@@ -43,34 +49,39 @@ def versions() -> dict[str, str]:
     return {"evenstep": __version__, "python": platform.python_version(), **libraries}
 
 
-def save_model(folder: Path, task: Task, model: nn.Module, metrics: dict, data: dict[str, Any]) -> None:
+def save_model(folder: Path, task: Task, model: nn.Module, metrics: dict, summary: dict[str, Any]) -> None:
     flags, unsaid = task.config.flat(lambda f: f.with_model), task.config.flat(lambda f: f.with_model is None)
     flags |= {name: value for name, value in task.config.options.items() if name in unsaid}
-    with storage.written_aside(folder) as partial:
-        partial.mkdir()
-        task.save(model, partial)
-        notes = {"format": storage.FORMAT, "flags": flags, "state": task.state_to_save()}
-        storage.write_json(partial / storage.MODEL_NOTES, notes)
-        for weights in partial.rglob("*.safetensors"):  # safetensors lets only their owner read them
-            with suppress(OSError):  # not every file system has modes
-                shutil.copymode(partial / storage.MODEL_NOTES, weights)
-        storage.write_whole(partial / "README.md", model_card(task, metrics, data, versions()))
+    notes = {"format": storage.FORMAT, "flags": flags, "state": task.state_to_save()}
+    if getattr(task, "saves_adapter", False):
+        notes["base"] = summary["made_from"]["model"]
+    folder.mkdir()
+    task.save(model, folder)
+    storage.write_json(folder / storage.MODEL_NOTES, notes)
+    for weights in folder.rglob("*.safetensors"):  # safetensors lets only their owner read them
+        with suppress(OSError):  # not every file system has modes
+            shutil.copymode(folder / storage.MODEL_NOTES, weights)
+    storage.write_whole(folder / "README.md", model_card(task, metrics, summary["data"], versions()))
 
 
-def merge_adapters(folder: Path, task: Task, data: dict[str, Any]) -> None:
-    """Turn a finished run's model/ into a whole model. Its adapters stay, as adapter/."""
+def merge_adapters(folder: Path, staged: Path, task: Task, summary: dict[str, Any]) -> None:
+    """From a finished run's model/, write a whole model into `staged`. Its adapters stay, as adapter/."""
     kept = folder / "adapter"
     if kept.exists() and not (kept / storage.MODEL_NOTES).exists():
         raise UserError(f"Merging keeps the adapters in {kept}, which holds something else. Rename that.")
     saved = type(task)(copy.copy(task.config))
     saved.config.model, saved.config.revision, saved.state = str(folder / "model"), None, task.state
+    torch.manual_seed(task.config.seed)  # for the base of a run from scratch
     model = saved.build_model()
-    with storage.written_aside(kept) as partial:
-        shutil.copytree(folder / "model", partial)
-    save_model(folder / "model", task, model, Result.of(folder).metrics, data)
+    (staged / "adapter").mkdir()
+    for file in filter(Path.is_file, (folder / "model").iterdir()):
+        shutil.copy(file, staged / "adapter")
+    save_model(staged / "model", task, model, Result.of(folder).metrics, summary)
 
 
-def write_results(folder: Path, task: Task, evaluation: Evaluation | None, log: list[dict]) -> list[str]:
+def write_results(
+    folder: Path, title: str, task: Task, evaluation: Evaluation | None, log: list
+) -> list[str]:
     """Returns the names of the files. Rows without labels give predictions only."""
     written, metrics = (write_predictions(folder, evaluation), evaluation.metrics) if evaluation else ([], {})
     if evaluation and not metrics:
@@ -79,7 +90,7 @@ def write_results(folder: Path, task: Task, evaluation: Evaluation | None, log: 
     with storage.written_aside(folder / "report.html") as partial:
         write_report(
             partial,
-            title=folder.absolute().name,
+            title=title,
             kind=task.report_kind if task.report_kind != "text" or task.generates else "other",
             metrics=metrics,
             scored=evaluation.predictions if evaluation else [],

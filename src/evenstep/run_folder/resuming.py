@@ -1,25 +1,35 @@
-"""Whether a run folder may be continued with these settings and this data."""
+"""Whether a run folder may be continued with these settings, this data and this code."""
 
+import logging
 import math
 from pathlib import Path
 from typing import Any
 
 from evenstep.config import Config
 from evenstep.errors import UserError
+from evenstep.run_folder.fingerprints import compare_fingerprints
+from evenstep.run_folder.older_runs import is_corrected, is_read_anew
+from evenstep.storage import as_json
+
+logger = logging.getLogger(__name__)
+
+Summary = dict[str, Any]
+"""What run.json holds."""
+
+CHOOSING_THE_BEST = ("metric_for_best_model", "greater_is_better")
 
 
-def differences(config: Config, earlier: dict[str, Any]) -> list[str]:
-    """The changed settings that would alter the result."""
-    fixed = ("examples", "training", "scores") if config.keeps_best else ("examples", "training")
-    now = config.flat(lambda flag: flag.affects in fixed)
+def differences(config: Config, earlier: dict[str, Any], fixed: tuple[str, ...]) -> dict[str, str]:
+    """The changes, by flag, among the flags that affect what `fixed` names."""
+    now = as_json(config.flat(lambda flag: flag.affects in fixed))
     before = now | Config().flat() | earlier  # a flag that is newer than the run had its default
-    for name in ("source_lang", "target_lang"):  # a run that is older than these may now need them
+    for name in {"source_lang", "target_lang"} & now.keys():  # an older run may now need these
         before[name] = earlier.get(name, now[name])
-    now["task"], before["task"] = Path(now["task"]).name, Path(before["task"]).name
-    if has_moved(before["model"], now["model"]):
-        before["model"] = now["model"]
-    changed = [name for name in now if before[name] != now[name]]
-    return [f"--{name} was {before[name]!r} and is now {now[name]!r}" for name in changed]
+    now["task"], before["task"] = Path(config.task).name, Path(before["task"]).name
+    if has_moved(before["model"], config.model):
+        before["model"] = config.model
+    changed = [name for name in now if before[name] != now[name]] if earlier else []
+    return {name: f"--{name} was {before[name]!r} and is now {now[name]!r}" for name in changed}
 
 
 def has_moved(before: str | None, now: str | None) -> bool:
@@ -31,44 +41,60 @@ def has_moved(before: str | None, now: str | None) -> bool:
     return Path(before).is_absolute() and Path(before).name == Path(now).name
 
 
-def compare_runs(config: Config, summary: dict, earlier: dict, earlier_summary: dict) -> str | None:
-    """How the run grows, if it was made longer. Any other change to its result is refused."""
-    changes = differences(config, earlier)
-    read_anew = is_read_anew(config, summary, earlier_summary)
-    for role, now in summary["data"].items():
-        before = earlier_summary["data"][role]
-        is_explained = changes and (now or {}).get("rows") == (before or {}).get("rows")
-        if now != before and not (read_anew or is_explained):
-            changes.append(f"the {role} data has changed from {described(before)} to {described(now)}")
-    lengths = [(summary["steps"] or math.inf, earlier_summary["steps"] or math.inf, "steps")]
-    if config.streaming:
-        lengths.append((config.num_train_epochs, earlier["num_train_epochs"], "epochs"))
-    shorter = [f"the run had {old} {unit} and now has only {new}" for new, old, unit in lengths if new < old]
-    if changes or (shorter and not (read_anew and summary["data"] != earlier_summary["data"])):
-        raise UserError(
-            f"Can't resume {config.output_dir}, since the result would not be that run's:\n  "
-            + "\n  ".join(changes or shorter)
-            + "\nRestore them, or start a new run with another --output_dir."
-        )
-    return next((f"{old} to {new} {unit}" for new, old, unit in lengths if new > old), None)
+def refuse_other_run(config: Config, now: Summary, earlier: Summary, progress: dict[str, Any]) -> None:
+    """A run may be made longer. `progress` is that of its newest checkpoint."""
+    fixed = ("examples", "training", "scores") if config.keeps_best else ("examples", "training")
+    flags = differences(config, earlier["flags"], fixed)
+    for name in CHOOSING_THE_BEST if progress.get("best_step") is None else ():  # nothing rests on them yet
+        flags.pop(name, None)
+    if is_more_patient(config, earlier):
+        del flags["early_stopping_patience"]
+    changes, read_anew = list(flags.values()), is_read_anew(earlier, now["rows_version"])
+    for role, data in now["data"].items():
+        before = earlier["data"].get(role)
+        is_explained = flags and (data or {}).get("rows") == (before or {}).get("rows")
+        if data != before and not (read_anew or is_explained):
+            changes.append(f"the {role} data has changed from {described(before)} to {described(data)}")
+    if not (read_anew and now["data"] != earlier["data"]):
+        sizes = lengths(config, now, earlier)
+        changes = changes or [f"the run had {a} {unit} and now has only {b}" for a, b, unit in sizes if b < a]
+    advice = "Restore them, or start a new run with another --output_dir."
+    if not changes and earlier.get("made_from") and not is_corrected(earlier, now["rows_version"]):
+        changes, named = compare_fingerprints(earlier["made_from"], now["made_from"])
+        advice += " To go on all the same, delete `made_from` in its run.json."
+        if named and not changes:
+            logger.warning(f"Since this run was last started, {'; and '.join(named)}.")
+    if changes:
+        heading = f"Can't resume {config.output_dir}, since the result would not be that run's:"
+        raise UserError("\n  ".join([heading, *changes]) + f"\n{advice}")
 
 
-def is_read_anew(config: Config, summary: dict, earlier_summary: dict) -> bool:
-    """Whether the same files may now give other rows. The first release read Excel's errors as texts."""
-    has_sheets = any(".xls" in str(path).lower() for path in (config.train_data, config.eval_data))
-    is_corrected = summary["rows_version"] != earlier_summary.get("rows_version", 1)
-    return is_corrected or (has_sheets and config.resumes_first_release)
+def lengths(config: Config, now: Summary, earlier: Summary) -> list[tuple[float, float, str]]:
+    """Each before, and now."""
+    steps = earlier["steps"] or math.inf, now["steps"] or math.inf, "steps"
+    epochs = earlier["flags"].get("num_train_epochs", 1), now["flags"]["num_train_epochs"], "epochs"
+    return [steps, epochs] if config.streaming else [steps]
 
 
-def describe_correction(summary: dict, earlier_summary: dict) -> str | None:
-    if "surveyed" in earlier_summary and summary["rows_version"] == earlier_summary["rows_version"]:
-        return None
+def growth(config: Config, now: Summary, earlier: Summary) -> str | None:
+    return next((f"{a} to {b} {unit}" for a, b, unit in lengths(config, now, earlier) if b > a), None)
+
+
+def is_more_patient(config: Config, earlier: Summary) -> bool:
+    return (config.early_stopping_patience or 0) > (
+        earlier["flags"].get("early_stopping_patience") or math.inf
+    )
+
+
+def warn_of_correction(now: Summary, earlier: Summary) -> None:
+    if not is_corrected(earlier, now["rows_version"]):
+        return
     changes = [
-        f" Its {role} data was {described(before)}, and is now {described(summary['data'][role])}."
-        for role, before in earlier_summary["data"].items()
-        if before != summary["data"][role]
+        f" Its {role} data was {described(before)}, and is now {described(now['data'][role])}."
+        for role, before in earlier["data"].items()
+        if before != now["data"][role]
     ]
-    return (
+    logger.warning(
         "Since this run began, some rules for reading and encoding rows were corrected. It goes on with the "
         f"corrected ones, and keeps its labels and its head.{''.join(changes)}"
     )

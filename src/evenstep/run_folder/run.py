@@ -12,7 +12,6 @@ from typing import Any, Self
 
 import yaml
 from accelerate import Accelerator
-from torch import nn
 from torch.optim import Optimizer
 
 from evenstep import storage
@@ -23,16 +22,27 @@ from evenstep.distributed.backend import Backend
 from evenstep.distributed.gathering import on_main
 from evenstep.distributed.process import same_launch
 from evenstep.errors import Stopped, UserError
+from evenstep.module import TaskModule
 from evenstep.reporting.evaluation import Evaluation
 from evenstep.reporting.overview import show_end
 from evenstep.reporting.terminal import describe_metrics
 from evenstep.run_folder.checkpoints import Checkpoints, newest_whole, verified
 from evenstep.run_folder.creating import lock, make_folder, refuse_if_taken
+from evenstep.run_folder.fingerprints import fingerprints
 from evenstep.run_folder.log import Log, tracker_names
 from evenstep.run_folder.named_state import is_schedule, take_apart
+from evenstep.run_folder.older_runs import upgraded_progress, upgraded_summary
+from evenstep.run_folder.own_files import replacing_results, set_aside
 from evenstep.run_folder.progress import Progress
 from evenstep.run_folder.results import Result, merge_adapters, save_model, versions, write_results
-from evenstep.run_folder.resuming import compare_runs, describe_correction
+from evenstep.run_folder.resuming import (
+    Summary,
+    growth,
+    is_more_patient,
+    refuse_other_run,
+    warn_of_correction,
+)
+from evenstep.stored_runs import stored_progress
 from evenstep.tasks.base import Task
 from evenstep.tasks.shared.model_files import ADAPTER_CONFIG
 
@@ -40,18 +50,8 @@ logger = logging.getLogger(__name__)
 
 
 def refuse_to_overwrite(config: Config, accelerator: Accelerator) -> None:
-    """Called before the slow work. The folder is checked again once it is locked."""
-    on_main(accelerator, lambda: refuse_unless_resuming(config))
+    on_main(accelerator, lambda: refuse_if_taken(config, training=True))
     on_main(accelerator, lambda: tracker_names(config))
-
-
-def refuse_unless_resuming(config: Config) -> None:
-    if not (config.resume and storage.read_run_config(Path(config.output_dir or ""))):
-        refuse_if_taken(config.output_dir, "Continue it with --resume, or choose another --output_dir.")
-
-
-def write_flags(folder: Path, flags: dict[str, Any]) -> None:
-    storage.write_whole(folder / "config.yaml", yaml.safe_dump(flags, sort_keys=False, allow_unicode=True))
 
 
 class RunFolder:
@@ -60,24 +60,25 @@ class RunFolder:
         task: Task,
         train: Split,
         held_out: Split | None,
-        module: nn.Module,
+        module: TaskModule,
         state: dict,
         backend: Backend,
     ) -> None:
         self.task, self.config, self.accelerator = task, task.config, backend.accelerator
-        splits = {"training": train, "evaluation": held_out}
-        self.summary: dict[str, Any] = {
+        self.summary: Summary = {
             "format": storage.FORMAT,
             "finished": False,
             "steps": train.total_steps(task.config),
-            "data": {role: s and {"rows": len(s.rows), "digest": s.digest} for role, s in splits.items()},
+            "data": {"training": train.fingerprint, "evaluation": held_out and held_out.fingerprint},
             "rows_version": task.rows_version,
             "versions": versions(),
+            "precision": backend.precision,
             "model_commit": task.model_commit,
+            "flags": storage.as_json(task.config.flat()),
+            "made_from": on_main(self.accelerator, lambda: fingerprints(module, train.examples)),
             "surveyed": task.surveyed,
             "state": task.state_to_save(),
         }
-        """What run.json holds."""
         self.checkpoints = Checkpoints(Path(), module, state, backend)
         pickle.dumps(take_apart(self.checkpoints.parts(), module)[0])  # fail now, and not at the first save
         self.log: Log | None = None
@@ -96,41 +97,67 @@ class RunFolder:
     def _open(self) -> tuple[Path, bool, dict[str, Any] | None]:
         """The folder, whether its run is already finished, and the checkpoint to go on from."""
         config = self.config
-        folder = make_folder(config.output_dir, config.task.rpartition(":")[2].lower())
+        folder = self.folder = make_folder(config.output_dir, config.task.rpartition(":")[2].lower())
         self.to_close.callback(lock(folder).release)
-        refuse_unless_resuming(config)
-        earlier, summary = storage.read_run_config(folder), storage.read_if_there(folder / "run.json")
-        finished = bool(earlier and summary["finished"])
-        if finished or (earlier and storage.saved_steps(folder / "checkpoints")):
-            if growth := compare_runs(config, self.summary, earlier, summary):
-                logger.warning(f"The run grows from {growth}, so the learning-rate schedule is recomputed.")
-            elif finished:
-                if config.merge_lora and (folder / "model" / ADAPTER_CONFIG).exists():
-                    merge_adapters(folder, self.task, self.summary["data"])
-                    write_flags(folder, earlier | {"merge_lora": True})
-                    logger.info(f"Merged the adapters into {folder / 'model'}, and kept them in adapter/.")
-                logger.info(f"{folder} is finished. To go on, raise --max_steps or --num_train_epochs.")
+        refuse_if_taken(config, training=True)
+        earlier, saved = upgraded_summary(folder), storage.saved_steps(folder / "checkpoints")
+        self.summary |= {"id": earlier.get("id") or uuid.uuid4().hex, "written": earlier.get("written", {})}
+        had_model = earlier.get("finished") or (folder / "model").exists()
+        if saved or had_model:
+            progress = stored_progress(folder / f"checkpoints/step-{saved[0]}") if saved else {}
+            refuse_other_run(config, self.summary, earlier, progress)
+            if self._stays_finished(earlier, progress):
                 return folder, True, None
-        found = newest_whole(folder / "checkpoints") if config.resume else None
-        if finished and not found:
-            raise UserError(f"{folder} has no checkpoint to go on from. Start anew with --model {folder}.")
-        if found and (correction := describe_correction(self.summary, summary)):
-            logger.warning(correction)
-        if config.resume and not found:
+        if found := newest_whole(folder / "checkpoints"):
+            found["progress"] = upgraded_progress(found["progress"], earlier)
+            warn_of_correction(self.summary, earlier)
+        elif had_model:
+            anew = f", from --model {folder}" * (folder / "model").exists()
+            raise UserError(f"{folder} has no checkpoint to go on from. Start anew in another folder{anew}.")
+        elif config.resume:
             logger.info(f"No checkpoint in {folder}: starting from the beginning.")
-        self.summary["id"] = summary.get("id") or uuid.uuid4().hex
-        storage.write_json(folder / "run.json", self.summary)
-        write_flags(folder, config.flat() | {"output_dir": str(folder.absolute())})
+        self._write_summary(self.summary)
         step = found["progress"]["step"] if found else 0
         self.log = Log(folder, self.summary["id"], step, config, self.accelerator)
         self.to_close.callback(self.log.close)
         return folder, False, found
+
+    def _stays_finished(self, earlier: Summary, progress: dict[str, Any]) -> bool:
+        """Not if it is made longer, or if its results are incomplete and a checkpoint can give them again."""
+        config, folder, has_stopped = self.config, self.folder, progress.get("stopped_early")
+        longer = growth(config, self.summary, earlier)
+        if longer and not has_stopped:
+            logger.warning(f"The run grows from {longer}, so the learning-rate schedule is recomputed.")
+        goes_on = is_more_patient(config, earlier) if has_stopped else longer
+        needed = [name for name in earlier["written"] if progress and not name.startswith("adapter/")]
+        if goes_on or not (earlier["finished"] and all((folder / n).exists() for n in ("model", *needed))):
+            return False
+        if config.merge_lora and (folder / "model" / ADAPTER_CONFIG).exists():
+            with replacing_results(folder, earlier["written"]) as staged:
+                merge_adapters(folder, staged, self.task, self.summary)
+            self._write_summary(earlier | {"flags": earlier["flags"] | {"merge_lora": True}})
+            logger.info(f"Merged the adapters into {folder / 'model'}, and kept them in adapter/.")
+        state = "is finished: it stopped early" if has_stopped else "is finished"
+        flags = "--early_stopping_patience" if has_stopped else "--max_steps or --num_train_epochs"
+        logger.log(logging.WARNING if longer else logging.INFO, f"{folder} {state}. To go on, raise {flags}.")
+        return True
+
+    def _write_summary(self, summary: Summary) -> None:
+        """In an order that a kill between the two files can't spoil."""
+        flags = summary["flags"] | {"output_dir": str(self.folder.absolute())}
+        if not (self.folder / "run.json").exists():
+            storage.write_json(self.folder / "run.json", summary)
+        storage.write_whole(
+            self.folder / "config.yaml", yaml.safe_dump(flags, sort_keys=False, allow_unicode=True)
+        )
+        storage.write_json(self.folder / "run.json", summary)
 
     def resume(self) -> Progress:
         """Load the newest checkpoint, if there is one, into the module and the named state."""
         if not self.found:
             return Progress()
         progress = self.checkpoints.load(self.found)
+        progress.update_stopping(self.config)
         logger.info(f"Resuming from {self.checkpoints.path(progress.step)}.")
         return progress
 
@@ -153,7 +180,7 @@ class RunFolder:
     def save(self, progress: Progress) -> None:
         if self.log:
             self.log.sync()  # the log must never be behind a checkpoint
-        self.checkpoints.save(progress, keep=self.config.save_total_limit)
+        self.checkpoints.save(progress, self.summary, keep=self.config.save_total_limit)
         self.saved_at = time.monotonic()
 
     def stopped_by(self, number: int, step: int) -> Stopped:
@@ -172,6 +199,9 @@ class RunFolder:
                 return bool(verified(self.checkpoints.path(best)))
             except ValueError as damage:
                 logger.warning(f"The best checkpoint is damaged ({damage}). Keeping the last model.")
+                earlier = [name for name in self.summary["written"] if name.startswith("model/")]
+                earlier = [name for name in earlier if (self.folder / name).exists()]
+                set_aside(self.folder, earlier, "the earlier model may be the best")
                 return False
 
         if whole := on_main(self.accelerator, is_whole):
@@ -183,12 +213,14 @@ class RunFolder:
 
     def finish(self, module: Any, evaluation: Evaluation | None) -> None:
         """Write the model and the results. `module` is whole, as `backend.whole` gives it."""
-        metrics = evaluation.metrics if evaluation else {}
-        if self.log:
-            save_model(self.folder / "model", self.task, module.model, metrics, self.summary["data"])
-            written = write_results(self.folder, self.task, evaluation, self.log.entries)
-            storage.write_json(self.folder / "run.json", self.summary | {"finished": True})
-            show_end(metrics, self.folder, ["model/", *written, "log.jsonl"], trained=True)
+        if not self.log:
+            return
+        metrics, folder = evaluation.metrics if evaluation else {}, self.folder
+        with replacing_results(folder, self.summary["written"]) as staged:
+            save_model(staged / "model", self.task, module.model, metrics, self.summary)
+            names = write_results(staged, folder.absolute().name, self.task, evaluation, self.log.entries)
+        storage.write_json(folder / "run.json", self.summary | {"finished": True})
+        show_end(metrics, folder, ["model/", *names, "log.jsonl"], trained=True)
 
     def result(self) -> Result:
         return on_main(self.accelerator, lambda: Result.of(self.folder))

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from evenstep import storage
 from evenstep.config import Config, option
 from evenstep.errors import UserError
+from evenstep.stored_runs import read_run_config, read_summary
 from evenstep.task_files import import_file
 
 if TYPE_CHECKING:
@@ -36,10 +37,10 @@ def make_task(config: Config) -> "Task":
     folder = Path(config.output_dir or "")
     if config.resume and storage.saved_steps(folder / "checkpoints"):
         # Not fitted again: training a tokenizer, for one, need not give the same result twice.
-        summary = storage.read_if_there(folder / "run.json")
+        summary = read_summary(folder)
         task.state, task.always_fits = summary.get("state", {}), False
         task.surveyed, config.resumes_first_release = summary.get("surveyed", {}), "surveyed" not in summary
-        if storage.read_run_config(folder).get("model") == config.model:  # another is refused later
+        if read_run_config(folder).get("model") == config.model:  # another is refused later
             task.model_commit = summary.get("model_commit")
     if config.lora and getattr(task, "lora_task_type", None) is None:
         raise UserError(f"--lora is for the built-in tasks, not for {config.task}: leave it out.")

@@ -23,6 +23,7 @@ from evenstep.config import Config
 from evenstep.errors import UserError
 from evenstep.metrics import load_metric
 from evenstep.readers import Layout, Row, Source, read_rows
+from evenstep.storage import refuse_damaged_model
 
 Data = dict[str, Any]
 """What the model needs of one example."""
@@ -296,7 +297,8 @@ class Task(ABC):
         """Load what `save` wrote into a newly built model."""
         try:
             safetensors.torch.load_model(model, folder / "model.safetensors")
-        except (OSError, RuntimeError) as error:
+        except (OSError, RuntimeError, safetensors.SafetensorError) as error:
+            refuse_damaged_model(str(folder))
             raise UserError(
                 f"The weights in {folder} don't fit the task's model: {' '.join(str(error).split())[:300]} "
                 "Check --model, and the task's own flags."

@@ -11,8 +11,8 @@ import huggingface_hub.utils
 import transformers
 
 from evenstep.config import Config
-from evenstep.errors import UserError
-from evenstep.storage import model_file, model_source
+from evenstep.errors import UserError, is_out_of_memory
+from evenstep.storage import model_file, model_source, refuse_damaged_model
 
 ADAPTER_CONFIG = "adapter_config.json"
 # If it were called config.json, transformers would take an adapter's folder for a whole model.
@@ -33,9 +33,15 @@ class ModelFiles:
                 )
             revision = None
         self.is_adapter = adapter_file is not None
-        adapter = json.loads(adapter_file.read_bytes()) if adapter_file else {}
+        with explaining_failure(self.source):
+            adapter = json.loads(adapter_file.read_bytes()) if adapter_file else {}
         self.base: str = adapter.get("base_model_name_or_path") or self.source
         """The whole model: `source` itself, unless that is an adapter."""
+        if adapter and Path(self.base).is_absolute() and not Path(self.base).exists():
+            raise UserError(
+                f"{name} is an adapter for {self.base}, which is gone. Put that back, or write its new place "
+                f"as base_model_name_or_path in {adapter_file}."
+            )
         self.commit = commit or find_commit(self.base, adapter.get("revision") or revision)
 
     def holder_of(self, name: str) -> str:
@@ -82,7 +88,10 @@ def explaining_failure(source: str) -> Iterator[None]:
     try:
         with only_errors_logged():
             yield
-    except (OSError, ValueError, KeyError, ImportError) as error:
+    except Exception as error:  # each reader of weights and of tokenizers has types of its own
+        if isinstance(error, UserError) or is_out_of_memory(error):
+            raise
+        refuse_damaged_model(source)
         raise UserError(f"Can't load the model {source}: {cause_and_fix(error, source)}") from error
 
 

@@ -1,5 +1,6 @@
 """What the tasks around a transformers model share: loading it, LoRA and saving it."""
 
+import logging
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -9,13 +10,16 @@ import transformers
 from torch import nn
 
 from evenstep.config import Config
-from evenstep.errors import UserError
+from evenstep.errors import UserError, listing
 from evenstep.fast.frozen import hold_frozen_in
+from evenstep.storage import changed_names, model_checksums, read_model_notes
 from evenstep.tasks import BUILT_IN_TASKS, task_class
 from evenstep.tasks.base import Task
 from evenstep.tasks.shared.heads import has_head, label_names, rearrange_head, rows_to_keep
 from evenstep.tasks.shared.lora import add_adapters, merged, without_adapters
 from evenstep.tasks.shared.model_files import ADAPTED_CONFIG, ModelFiles, explaining_failure
+
+logger = logging.getLogger(__name__)
 
 LABEL_SETTINGS = ("id2label", "label2id", "num_labels")
 
@@ -108,6 +112,16 @@ class Pretrained(Task):
     def with_its_adapter(self, model: Any) -> Any:
         import peft
 
+        config, base = self.config, self.files.base
+        before = read_model_notes(self.source).get("base")
+        if changed := before and changed_names(before, model_checksums(base, weights=True)):
+            logger.warning(
+                f"{base} has changed since the adapter was trained on it, in {listing(changed)}. "
+                "The two are no longer the model that was scored."
+            )
+        for flag in ("lora_r", "lora_alpha", "lora_target_modules"):
+            if getattr(config, flag) != getattr(Config, flag):
+                logger.warning(f"--{flag} does nothing: {self.source} has adapters, which keep their own.")
         with explaining_failure(self.source):
             model = peft.PeftModel.from_pretrained(model, self.source, is_trainable=True, torch_device="cpu")
         model.peft_config["default"].revision = self.files.commit
@@ -122,10 +136,12 @@ class Pretrained(Task):
 
     @property
     def saves_adapter(self) -> bool:
-        return (self.config.lora or self.files.is_adapter) and not self.config.merge_lora
+        """Adapters on random weights are merged, since nothing else would keep those weights."""
+        config = self.config
+        return (config.lora or self.files.is_adapter) and not (config.merge_lora or config.from_scratch)
 
     def save(self, model: Any, folder: Path) -> None:
-        if hasattr(model, "peft_config") and self.config.merge_lora:
+        if hasattr(model, "peft_config") and not self.saves_adapter:
             model = merged(model)
         inner = without_adapters(model)
         if inner is not model:
