@@ -82,7 +82,7 @@ def evaluate_and_save(config: Config, accelerator: Accelerator, backend: Backend
 
 def evaluate(module: TaskModule, split: Split, accelerator: Accelerator, backend: Backend) -> Evaluation:
     """All processes get the metrics. Only the main one gets the predictions."""
-    task, evaluation = module.task, Evaluation(split)
+    task, evaluation = module.task, Evaluation(module.task, split)
     in_groups = virtual_devices(task, training=False)  # as in training, for a loss that couples examples
     size = task.config.batch_size if in_groups else EXAMPLES_PER_GATHER * accelerator.num_processes
     batches = batches_by_length(split.examples, size)
@@ -110,7 +110,7 @@ def evaluate(module: TaskModule, split: Split, accelerator: Accelerator, backend
                 evaluation.add(share.global_batch, ids[real], losses, by_process)
             bar.advance(len(share.global_batch.examples))
     return_freed_memory()
-    evaluation.metrics = on_main(accelerator, lambda: evaluation.summarize(task))
+    evaluation.metrics = on_main(accelerator, evaluation.summarize)
     return evaluation
 
 

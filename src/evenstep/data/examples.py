@@ -8,18 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from evenstep.data.cache import CHUNK, Entry, Stored, chunks
+from evenstep.data.cache import CHUNK, Entry, Stored
 from evenstep.readers import Row, locate_row
 from evenstep.tasks.base import Example, Task
 
 logger = logging.getLogger(__name__)
+
+MOST_CHARACTERS_AT_ONCE = 1_000_000
 
 Encoder = Callable[[list[Row]], list[Example | list[Example]]]
 
 
 def encode_rows(rows: Iterable[Row], encode_many: Encoder) -> Iterator[Entry]:
     index, counts, firsts = 0, Counter[str](), dict[str, str]()
-    for chunk in chunks(rows, CHUNK):
+    for chunk in in_bounded_chunks(rows):
         for row, encoded in zip(chunk, encode_many(chunk), strict=True):
             warnings: dict[str, str] = {}
             for example in encoded if isinstance(encoded, list) else [encoded]:
@@ -32,6 +34,18 @@ def encode_rows(rows: Iterable[Row], encode_many: Encoder) -> Iterator[Entry]:
             index += 1
     for warning, count in counts.most_common(10):
         logger.warning(f"{count:,} of {index:,} rows {warning}. The first is {firsts[warning]}")
+
+
+def in_bounded_chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    chunk, characters = [], 0
+    for row in rows:
+        chunk.append(row)
+        characters += sum(len(value) for value in row.values() if type(value) is str)
+        if len(chunk) == CHUNK or characters > MOST_CHARACTERS_AT_ONCE:
+            yield chunk
+            chunk, characters = [], 0
+    if chunk:
+        yield chunk
 
 
 def name_rows(task: Task, rows: Sequence[Row], indices: Iterable[int]) -> str:

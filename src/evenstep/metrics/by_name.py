@@ -9,6 +9,8 @@ from functools import partial
 from numbers import Real
 from typing import Any
 
+import numpy as np
+
 from evenstep.errors import UserError
 from evenstep.metrics.inputs import INPUTS_OF, are_classes, are_numbers
 
@@ -44,11 +46,13 @@ def compute_built_in(name: str, predictions: list, references: list) -> dict[str
     if not inputs.fit(predictions, references):
         raise wrong_inputs(name, f"it takes {inputs.description}", predictions, references)
 
-    from evenstep.metrics.offline import Offline
+    from evenstep.metrics.offline import Offline, score_classes
 
-    module = Offline(config_name=name, keep_in_memory=True)
     # The libraries warn of undefined scores and rare classes, both routine on a small evaluation set.
     with warnings.catch_warnings(action="ignore"):
+        if inputs.kind == "classes" and np.ndim(references[0]):  # evaluate would encode each flag by itself
+            return flatten({name: score_classes(name, *np.array([predictions, references], np.int8))})
+        module = Offline(config_name=name, keep_in_memory=True)
         return flatten(module.compute(predictions=predictions, references=references))
 
 

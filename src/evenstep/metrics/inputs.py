@@ -31,7 +31,7 @@ def are_classes(predictions: list, references: list) -> bool:
     if values is None:
         return False
     if values.ndim == 3:
-        return bool(np.isin(values, (0, 1)).all())
+        return bool(((values == 0) | (values == 1)).all())
     return bool((values == np.floor(values.astype(float))).all())
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from evenstep.errors import UserError
 from evenstep.readers.files import choose_split, local_path
-from evenstep.readers.records import SAMPLE_ROWS, Records
+from evenstep.readers.records import SAMPLE_ROWS, Records, read_by_library
 from evenstep.readers.source import Source
 from evenstep.readers.values import ClassName
 
@@ -105,26 +105,22 @@ def open_dataset(source: Source) -> Records:
 
 
 def open_parquet(path: Path) -> Records:
-    import pyarrow
     from pyarrow import parquet
 
-    def batches(start: int) -> Iterator[Any]:
-        try:
-            with parquet.ParquetFile(path) as file:
-                for group in range(file.num_row_groups):
-                    if start >= (rows := file.metadata.row_group(group).num_rows):
-                        start -= rows
-                        continue
-                    for batch in file.iter_batches(BATCH_ROWS, row_groups=[group]):
-                        yield batch.slice(min(start, len(batch)))
-                        start = max(0, start - len(batch))
-        except (OSError, pyarrow.ArrowException) as error:
-            raise UserError(f"{path} can't be read as Parquet: {error}") from None
+    def rows(start: int) -> Iterator[Any]:
+        with read_by_library(path, "Parquet"), parquet.ParquetFile(path) as file:
+            for group in range(file.num_row_groups):
+                if start >= (count := file.metadata.row_group(group).num_rows):
+                    start -= count
+                    continue
+                for batch in file.iter_batches(BATCH_ROWS, row_groups=[group]):
+                    yield from batch.slice(min(start, len(batch))).to_pylist()
+                    start = max(0, start - len(batch))
 
     features = None
-    first = next(batches(0), None)
-    if first is not None and b"huggingface" in (first.schema.metadata or {}):
-        import datasets
+    with read_by_library(path, "Parquet"):
+        if b"huggingface" in ((schema := parquet.read_schema(path)).metadata or {}):
+            import datasets
 
-        features = datasets.Features.from_arrow_schema(first.schema)
-    return ArrowRecords(str(path), features, lambda start: (r for b in batches(start) for r in b.to_pylist()))
+            features = datasets.Features.from_arrow_schema(schema)
+    return ArrowRecords(str(path), features, rows)

@@ -1,7 +1,8 @@
 """The columns that a file has, nested ones included, with a sample of their values."""
 
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -98,16 +99,21 @@ def find_fields(sample: list[Any], columns: list[str] | None) -> list[Field]:
     if columns is not None:
         return [field_at(sample, (index,), name) for index, name in enumerate(columns)]
     paths: dict[tuple[str, ...], tuple[str, ...]] = {}
-    for record in sample:
+    holders: dict[tuple[str, ...], dict[int, Any]] = defaultdict(dict)  # since keys may differ by row
+    for number, record in enumerate(sample):
         for path in _paths(record):
             spelling = tuple(map(plain, path))
+            holders[spelling][number] = record
             # Keys that differ only by case are one column, unless a record has both.
             both = len(path) == 1 and paths.get(spelling, path) != path and paths[spelling][0] in record
             paths.setdefault(("", *path) if both else spelling, path)
-    return [field_at(sample, path, ".".join(path)) for path in sorted(paths.values(), key=len)]
+    return [
+        field_at(holders[tuple(map(plain, path))].values(), path, ".".join(path))
+        for path in sorted(paths.values(), key=len)
+    ]
 
 
-def field_at(sample: list[Any], path: tuple[str | int, ...], name: str) -> Field:
+def field_at(sample: Iterable[Any], path: tuple[str | int, ...], name: str) -> Field:
     values = []
     for record in sample:
         try:

@@ -2,14 +2,14 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 from evenstep.errors import UserError, listing
 from evenstep.readers.files import choose_split, split_of
 from evenstep.readers.records import LineRecords, ListedRecords, Records
 from evenstep.readers.source import Source
-from evenstep.readers.text_file import Lines
+from evenstep.readers.text_file import MAX_ROW_CHARACTERS, Lines, RowTooLong, too_long
 
 MAX_NESTING = 100
 MAX_DOCUMENT_CHARACTERS = 500_000_000
@@ -21,9 +21,10 @@ _DECODER = json.JSONDecoder(strict=False)
 
 def open_json(lines: Lines, source: Source) -> Records:
     if lines.first_character() != "[":
-        head = [line for line in lines.peek() if line.strip()]
-        if not head or (len(head) > 1 and is_json_line(head[0])):
-            return JsonLines(lines)
+        with suppress(RowTooLong):  # it may be a whole document on one line
+            head = [line for line in lines.peek() if line.strip()]
+            if not head or (len(head) > 1 and is_json_line(head[0])):
+                return JsonLines(lines)
     with closing(lines):
         return ListedRecords(lines.name, _document_rows(lines, source), is_table=True)
 
@@ -62,7 +63,7 @@ def _document_rows(lines: Lines, source: Source) -> list[dict[str, Any]]:
             f"{lines.name}: a JSON document may have at most {MAX_DOCUMENT_CHARACTERS:,} characters. "
             "Save it as JSON Lines, which has no such limit."
         )
-    values, end = [], 0
+    values, end, long_at = [], 0, None
     # Tools such as jq write one indented object after another.
     while (start := _after_spaces(text, end)) < len(text):
         try:
@@ -71,7 +72,10 @@ def _document_rows(lines: Lines, source: Source) -> list[dict[str, Any]]:
             line = getattr(error, "lineno", None) or text.count("\n", 0, start) + 1
             raise _invalid(lines.name, line, error) from None
         values.append(value)
+        long_at = start if long_at is None and end - start > MAX_ROW_CHARACTERS else long_at
     rows = _unwrapped(values[0], lines.name, source) if len(values) == 1 else values
+    if long_at is not None and rows and rows[0] is values[0]:
+        raise too_long(lines.name, text.count("\n", 0, long_at) + 1)
     return [_checked(row, f"{lines.name}, row {number}") for number, row in enumerate(rows, 1)]
 
 

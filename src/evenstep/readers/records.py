@@ -2,12 +2,24 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
+from evenstep.errors import UserError
 from evenstep.readers.text_file import Lines
 
 SAMPLE_ROWS = 200
+
+
+@contextmanager
+def read_by_library(file: object, kind: str) -> Iterator[None]:
+    """Damage comes out of a library as an error of any type."""
+    try:
+        yield
+    except Exception as error:
+        cause = str(error).strip().rstrip(".") or type(error).__name__
+        raise UserError(f"{file} can't be read as {kind}: {cause}. Save or copy it again.") from None
 
 
 class Records(ABC):

@@ -1,7 +1,6 @@
 """The sheets of .xlsx files."""
 
 import logging
-import zipfile
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -11,6 +10,7 @@ from evenstep.config import ReadingFlags
 from evenstep.errors import UserError, listing
 from evenstep.readers.fields import plain
 from evenstep.readers.headers import MAX_TITLE_ROWS, NumberedRow
+from evenstep.readers.records import read_by_library
 from evenstep.readers.tables import HEAD_ROWS, Table, without_padding
 
 logger = logging.getLogger(__name__)
@@ -23,10 +23,8 @@ class Sheet(Table):
         import openpyxl
 
         self.name = str(path)
-        try:
+        with read_by_library(path, "an .xlsx file"):
             self.book = openpyxl.load_workbook(path, read_only=True, data_only=True)
-        except (OSError, KeyError, ValueError, SyntaxError, zipfile.BadZipFile) as error:
-            raise UserError(f"{path} can't be read as an .xlsx file: {error}") from None
         for sheet in self.book.worksheets:
             # Some programs state a wrong size, which would cut the sheet short.
             sheet.reset_dimensions()
@@ -53,13 +51,13 @@ class Sheet(Table):
             logger.info(f"{self.name}: reading the sheet `{found[0].title}`.")
         return found[0]
 
-    @staticmethod
-    def _rows(sheet: Any, after: int = 0) -> Iterator[list[str]]:
-        for row in sheet.iter_rows(min_row=after + 1):
-            values = (None if cell.data_type == "e" else cell.value for cell in row)  # an error, such as #N/A
-            # Excel writes a carriage return as _x000D_, and openpyxl leaves that as it is.
-            cells = ["" if value is None else str(value).replace("_x000D_", "\r").strip() for value in values]
-            yield without_padding(cells)
+    def _rows(self, sheet: Any, after: int = 0) -> Iterator[list[str]]:
+        with read_by_library(self.name, "an .xlsx file"):
+            for row in sheet.iter_rows(min_row=after + 1):
+                values = (None if cell.data_type == "e" else cell.value for cell in row)  # such as #N/A
+                # Excel writes a carriage return as _x000D_, and openpyxl leaves that as it is.
+                cells = ["" if v is None else str(v).replace("_x000D_", "\r").strip() for v in values]
+                yield without_padding(cells)
 
     def cells(self) -> Iterator[NumberedRow]:
         for cells in self._rows(self.sheet, self.done):

@@ -86,12 +86,14 @@ class Lines:
     def peek(self, lines: int = 1000, characters: int = 1_000_000) -> list[str]:
         """The next lines, which will be given again."""
         start, found = self.position(), []
-        for line in self:
-            found.append(line)
-            characters -= len(line)
-            if len(found) == lines or characters <= 0:
-                break
-        self.seek(start)
+        try:
+            for line in self:
+                found.append(line)
+                characters -= len(line)
+                if len(found) == lines or characters <= 0:
+                    break
+        finally:
+            self.seek(start)
         return found
 
     def position(self) -> list[Any]:
@@ -121,6 +123,10 @@ class Lines:
             raise UserError(f"{self.name} can't be read: {error}") from None
 
 
+class RowTooLong(UserError):
+    pass
+
+
 def too_long(file: str, line: int) -> UserError:
     limit = f"a row may have at most {MAX_ROW_CHARACTERS:,} characters"
-    return UserError(f"{file}, line {line}: {limit}. Split it.")
+    return RowTooLong(f"{file}, line {line}: {limit}. Split it.")

@@ -1,10 +1,12 @@
 """The model card. It may be published, so it names files without the folders that they lie in."""
 
+import os
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from evenstep.errors import printable
 from evenstep.reporting.terminal import number
 from evenstep.tasks.base import Task
 
@@ -12,14 +14,14 @@ from evenstep.tasks.base import Task
 def model_card(task: Task, metrics: dict[str, float], data: dict[str, Any], versions: dict[str, str]) -> str:
     config = task.config
     base = None if config.from_scratch else config.model or task.default_model
-    is_adapter = config.lora and not config.merge_lora
+    is_adapter = getattr(task, "saves_adapter", False)
     header = {
         "library_name": task.default_model and ("peft" if is_adapter else "transformers"),
         "pipeline_tag": getattr(task, "pipeline_tag", None),
         "base_model": base if base and not Path(base).is_absolute() else None,
         "tags": ["evenstep"],
     }
-    origin = f"Fine-tuned from `{short(base)}`" if base else "Trained from scratch"
+    origin = f"Fine-tuned from {as_code(short(base))}" if base else "Trained from scratch"
     origin += f" (commit `{task.model_commit}`)" if base and task.model_commit else ""
     sources = {
         "training": config.train_data or task.sample,
@@ -34,11 +36,12 @@ def model_card(task: Task, metrics: dict[str, float], data: dict[str, Any], vers
         rows["training"] = f"streamed from {short(sources['training'])}"
     settings = config.flat(lambda flag: flag.affects in ("examples", "training", "length"))
     settings |= {"task": None, "model": None, "mixed_precision": config.mixed_precision}  # two are above
+    settings |= {name: short(value) for name, value in settings.items() if is_file(value)}
     if config.max_steps > 0:
         del settings["num_train_epochs"]
     sections = [
         f"---\n{yaml.safe_dump({key: value for key, value in header.items() if value})}---",
-        f"# A model for {short(config.task)}",
+        f"# A model for {as_code(short(config.task))}",
         f"{origin} with evenstep.",
         how_to_load(task.loading_code()),
         table("Data", rows),
@@ -55,11 +58,21 @@ def how_to_load(lines: list[str]) -> str:
 
 
 def table(title: str, values: dict[str, Any]) -> str:
-    cells = {name: short(value).replace("|", "\\|").replace("`", "'") for name, value in values.items()}
-    lines = [f"| {name} | `{text}` |" for name, text in cells.items()]
+    lines = [f"| {name} | {as_code(value)} |" for name, value in values.items()]
     return "\n".join([f"## {title}", "", "| Name | Value |", "|---|---|", *lines]) if lines else ""
+
+
+def as_code(value: Any) -> str:
+    """So that it stays text, whatever it holds."""
+    text = printable(" ".join(str(value).split())).replace("|", "\\|").replace("`", "'")
+    return f"`{text}`"
 
 
 def short(value: Any) -> str:
     path = Path(str(value))
-    return " ".join((path.name if path.is_absolute() else str(value)).split())
+    return path.name if path.is_absolute() else str(value)
+
+
+def is_file(value: Any) -> bool:
+    """And not a text that begins with a slash."""
+    return isinstance(value, str) and os.path.exists(value)  # noqa: PTH110 (Path's raises on a long text)

@@ -1,25 +1,33 @@
 """From the scores of examples to a prediction for each row, and the metrics."""
 
+import logging
 import time
 from collections import defaultdict
-from itertools import groupby
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from evenstep.data.examples import name_rows
 from evenstep.data.global_batches import GlobalBatch, whole_if_can_be
 from evenstep.data.splits import Split
 from evenstep.readers import Row
 from evenstep.tasks.base import MODEL_AUX, Prediction, Task
 
+logger = logging.getLogger(__name__)
+
 
 class Evaluation:
-    def __init__(self, split: Split) -> None:
-        self.split, self.began, self.seconds, self.padded_tokens = split, time.perf_counter(), 0.0, 0
-        self.scored: list[tuple[int, dict[str, float], Any]] = []
-        """Each example's id, its losses by name, and what was predicted for it."""
+    def __init__(self, task: Task, split: Split) -> None:
+        self.task, self.split = task, split
+        self.began, self.seconds, self.padded_tokens = time.perf_counter(), 0.0, 0
         self.targets = np.zeros(len(split.examples))
+        self.losses: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(split.examples)))
+        """Each example's, by name."""
+        self.examples_of_row = np.bincount(split.examples.rows, minlength=len(split.rows))
+        self.waiting: dict[int, dict[int, Any]] = defaultdict(dict)
+        """By row, what was predicted for each example, until the row has all. It may be large."""
+        self.decoded: dict[int, Prediction] = {}
         self.predictions: list[Prediction] = []
         self.metrics: dict[str, float] = {}
         """Empty if no row has a label."""
@@ -31,11 +39,17 @@ class Evaluation:
         losses: dict[str, Tensor],
         others: list[tuple[dict[int, Any], int]],
     ) -> None:
-        """One gather. `others` has each process's predictions by id, and the positions that it computed."""
+        """One gather. `others` has each process's predictions by id, which are taken, and its positions."""
+        assert sorted(ids.tolist()) == sorted(batch.ids.tolist()), "each example is scored once"
         self.targets[batch.ids] = batch.targets
-        by_id = {number: one for predicted, _ in others for number, one in predicted.items()}
-        for number, *parts in zip(ids.tolist(), *(loss.tolist() for loss in losses.values())):
-            self.scored.append((number, dict(zip(losses, parts)), by_id[number]))
+        for name, loss in losses.items():
+            self.losses[name][ids.numpy()] = loss.numpy()
+        by_id = {number: predicted.pop(number) for predicted, _ in others for number in list(predicted)}
+        for number, row in zip(batch.ids.tolist(), batch.examples.rows.tolist()):
+            self.waiting[row][number] = by_id[number]
+            if len(self.waiting[row]) == self.examples_of_row[row]:
+                predicted = [one for _, one in sorted(self.waiting.pop(row).items())]
+                self.decoded[row] = self.task.decode(self.split.rows[row], predicted)
         self.seconds = time.perf_counter() - self.began
         self.padded_tokens += sum(tokens for _, tokens in others)
 
@@ -43,30 +57,27 @@ class Evaluation:
         """The row whose line of the predictions has this `index`."""
         return self.split.rows[self.split.originals.indices.index(index) if self.split.originals else index]
 
-    def summarize(self, task: Task) -> dict[str, float]:
+    def summarize(self) -> dict[str, float]:
         """Fill `predictions`, in input order, and return the metrics."""
-        split, scored = self.split, sorted(self.scored, key=lambda one: one[0])
-        assert [one[0] for one in scored] == list(range(len(split.examples))), "each example is scored once"
-        rows, targets = split.examples.rows.tolist(), self.targets.tolist()
-        of_row = {index: list(group) for index, group in groupby(scored, key=lambda one: rows[one[0]])}
-        sums: dict[str, float] = defaultdict(float)
+        split, task = self.split, self.task
+        counted = {name: np.where(self.targets != 0, loss, 0) for name, loss in self.losses.items()}
+        losses, targets = (
+            np.bincount(split.examples.rows, values, len(split.rows))
+            for values in (sum(counted.values()), self.targets)
+        )
         for index, row in enumerate(split.rows):
-            parts = of_row.get(index, [])
-            predicted = [one for _, _, one in parts]
             line: Prediction = {"index": split.originals.indices[index] if split.originals else index}
-            line |= task.decode(row, predicted) if parts else {"prediction": None}
-            if counted := [losses for number, losses, _ in parts if targets[number]]:
-                loss = sum(value for losses in counted for value in losses.values())
-                line["loss"] = loss / sum(targets[number] for number, _, _ in parts)
-            for losses in counted:
-                for name, value in losses.items():
-                    sums[name] += value
+            line |= self.decoded.pop(index, {"prediction": None})
+            if targets[index]:
+                line["loss"] = float(losses[index] / targets[index])
             if split.has_gaps and "_line" in row:
                 line["line"] = row["_line"]
             self.predictions.append(line)
-        if not (total := whole_if_can_be(sum(targets))):
+        if bad := np.flatnonzero(~np.isfinite(losses)).tolist():
+            logger.warning(f"The evaluation's loss is not finite for {name_rows(task, split.rows, bad)}.")
+        if not (total := whole_if_can_be(float(self.targets.sum()))):
             return {}
-        loss = sum(sums.values()) / total
-        named = {f"loss_{name}": value / total for name, value in sums.items() if name}
-        measured = task.measure(self.predictions, loss - sums.get(MODEL_AUX, 0) / total)  # for a perplexity
-        return {"loss": loss, **named, **measured, "examples": len(scored), "targets": total}
+        means = {name: float(loss.sum()) / total for name, loss in counted.items()}
+        loss, named = sum(means.values()), {f"loss_{name}": mean for name, mean in means.items() if name}
+        measured = task.measure(self.predictions, loss - means.get(MODEL_AUX, 0))  # for a perplexity
+        return {"loss": loss, **named, **measured, "examples": len(split.examples), "targets": total}

@@ -8,6 +8,7 @@ from itertools import product
 from typing import Any
 
 Class = str | int | None
+MOST_PAIRS = 25  # of one row. Beyond that, there is no telling which class was taken for which.
 
 
 @dataclass
@@ -57,9 +58,11 @@ def commonest_confusions(scored: list[dict], most: int) -> list[Confusion]:
     for (labels, predictions), rows in count_outcomes(scored).items():
         missed = [name for name in labels if name not in predictions]
         added = [name for name in predictions if name not in labels]
-        if missed or added:
-            for pair in product(missed or [None], added or [None]):
-                pairs[pair] += rows
+        is_paired = 0 < len(missed) * len(added) <= MOST_PAIRS
+        for pair in (
+            product(missed, added) if is_paired else (*product(missed, [None]), *product([None], added))
+        ):
+            pairs[pair] += rows
     return [Confusion(*pair, rows) for pair, rows in pairs.most_common(most)]
 
 

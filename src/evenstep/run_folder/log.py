@@ -37,7 +37,9 @@ def finite_or_null(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: finite_or_null(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [finite_or_null(item) for item in value]
+        kinds = set(map(type, value))  # a long list of plain values isn't copied
+        is_plain = kinds <= {str, int} or (kinds == {float} and math.isfinite(sum(value)))
+        return value if is_plain else [finite_or_null(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 

@@ -24,13 +24,13 @@ def write_predictions(folder: Path, evaluation: Evaluation) -> list[str]:
     by_index = {
         index: {"index": index, "prediction": None, "line": r.line} for index, r in enumerate(records)
     }
-    by_index |= {line["index"]: finite_or_null(line) for line in evaluation.predictions}
+    by_index |= {line["index"]: line for line in evaluation.predictions}
     lines = list(by_index.values())
     with (
         storage.written_aside(folder / "predictions.jsonl") as partial,
         partial.open("w", encoding="utf-8") as file,
     ):
-        file.writelines(json.dumps(line) + "\n" for line in lines)
+        file.writelines(json.dumps(finite_or_null(line)) + "\n" for line in lines)
     if not records or any(record.cells is None for record in records):
         return ["predictions.jsonl"]
     with storage.written_aside(folder / "predictions.csv") as partial:
@@ -46,7 +46,7 @@ def write_table(path: Path, records: Sequence[Original], lines: list[Prediction]
     with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(map(as_cell, header + added))
-        for cells, line in zip(map(by_column, records), lines, strict=True):
+        for cells, line in zip(map(by_column, records), map(finite_or_null, lines), strict=True):
             writer.writerow(map(as_cell, [*map(cells.get, columns), *map(line.get, added)]))
 
 

@@ -82,8 +82,8 @@ class Seq2Seq(GeneratingTask):
         return f"{super().cache_key()} {languages}"
 
     def encode(self, row: Row) -> Example:
-        source, source_cut = self.tokenize(text=self.options.prefix + row["text"])
-        target, target_cut = self.tokenize(text_target=row.get("label", ""))
+        source, source_cut = self.tokenize(text=self.clipped(self.options.prefix + row["text"]))
+        target, target_cut = self.tokenize(text_target=self.clipped(row.get("label", "")))
         has_unknown = self.tokenizer.unk_token_id in target
         return Example(
             {"input_ids": source, "labels": target},

@@ -52,7 +52,8 @@ class TextClassification(TextTask):
         return self.encode_many([row])[0]
 
     def encode_many(self, rows: list[Row]) -> list[Any]:
-        texts = [(row["text"], row["text_pair"]) if row.get("text_pair") else row["text"] for row in rows]
+        pairs = [(self.clipped(row["text"]), self.clipped(row.get("text_pair") or "")) for row in rows]
+        texts = [(first, second) if second else first for first, second in pairs]
         limit = self.max_length
         tokens = self.tokenizer(texts, truncation=True, max_length=limit, return_attention_mask=False)
         examples = []

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from array import array
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any
@@ -13,7 +14,7 @@ from evenstep.errors import UserError, listing
 from evenstep.readers import Column, NamedValues, Row, as_label, locate_row
 from evenstep.tasks.base import Prediction
 from evenstep.tasks.shared.heads import has_head, label_names
-from evenstep.tasks.shared.labels import LabelMap, choose_labels, warn_of_joined_classes
+from evenstep.tasks.shared.labels import LabelMap, choose_labels, tidied, warn_of_joined_classes
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ def fit_classes(rows: Sequence[Row], config: Config, model_config: Any) -> dict[
     read = label_of if config.resumes_first_release or config.problem_type == SINGLE else outputs_of
     for row in rows:
         label = read(row, config)
-        for one in listed(label):
+        for one in listed(label) if config.resumes_first_release else map(tidied, listed(label)):
             spellings.setdefault(str(one), one)
         widths.add(len(label) if isinstance(label, list) else None)
     seen, first = list(spellings.values()), read(rows[0], config)
@@ -47,7 +48,7 @@ def fit_classes(rows: Sequence[Row], config: Config, model_config: Any) -> dict[
 
     problem = config.problem_type or guess_problem(seen, widths, bool(columns) and not is_flags, model_config)
     if problem == REGRESSION and any(isinstance(label, str) for label in seen):
-        row = next(row for row in rows if any(isinstance(v, str) for v in listed(read(row, config))))
+        row = next(row for row in rows if any(isinstance(tidied(v), str) for v in listed(read(row, config))))
         raise UserError(
             f"{locate_row(row)}: the label {row['label']!r} is not a number, and this is a regression. "
             f"Correct it, leave it out with --ignore_labels, or set --problem_type {SINGLE} if each label is "
@@ -97,6 +98,18 @@ def guess_problem(
     return SINGLE if widths == {None} else MULTI
 
 
+class MostlyZeros(list):
+    """A number for each of what may be thousands of classes. The cache stores only those that aren't 0."""
+
+    def __init__(self, width: int, others: dict[int, float]) -> None:
+        super().__init__([0.0] * width)
+        for number, value in others.items():
+            self[number] = value
+
+    def __reduce__(self) -> tuple:
+        return MostlyZeros, (len(self), {number: self[number] for number in compress(range(len(self)), self)})
+
+
 class Classes:
     """The labels of a head, from what `fit_classes` found or else from the model's config."""
 
@@ -122,9 +135,9 @@ class Classes:
         if self.problem == SINGLE:
             return self.labels.number(label_of(row, self.config), row)
         label = outputs_of(row, self.config)
-        values = listed(label)
+        values = list(map(tidied, listed(label))) if self.problem == REGRESSION else listed(label)
         if isinstance(label, NamedValues) and {*map(self.labels.by_name, label.names)} == {*range(width)}:
-            values = [value for _, value in sorted(zip(map(self.labels.by_name, label.names), label))]
+            values = [value for _, value in sorted(zip(map(self.labels.by_name, label.names), values))]
         fills_outputs = len(values) == width and not any(isinstance(value, str) for value in values)
         if self.problem == REGRESSION and not fills_outputs:
             raise UserError(
@@ -134,8 +147,7 @@ class Classes:
         may_be_flags = width > 2 or self.lists_are_flags
         if self.problem == REGRESSION or (fills_outputs and may_be_flags and set(values) <= {0, 1}):
             return [float(value) for value in values]
-        present = {self.labels.number(value, row) for value in values}
-        return [float(number in present) for number in range(width)]
+        return MostlyZeros(width, {self.labels.number(value, row): 1.0 for value in values})
 
     def predict(self, logits: Tensor) -> dict[str, Tensor]:
         logits = logits.float()
@@ -149,14 +161,14 @@ class Classes:
         predicted = predicted if isinstance(predicted, dict) else {"prediction": predicted}
         line = predicted | {"prediction": self.readable(predicted["prediction"])}
         if self.problem == MULTI and "probability" in line:  # of each class that is predicted
-            line["probability"] = list(compress(predicted["probability"], predicted["prediction"]))
+            line["probability"] = array("f", compress(predicted["probability"], predicted["prediction"]))
         return line | ({"label": self.readable(self.encode(row))} if "label" in row else {})
 
     def readable(self, encoded: Any) -> Any:
         if self.problem == SINGLE:
-            return self.labels.value(encoded)
+            return self.labels.values[encoded]
         if self.problem == MULTI:
-            return [self.labels.value(number) for number, present in enumerate(encoded) if present]
+            return list(compress(self.labels.values, encoded))
         return encoded[0] if len(encoded) == 1 else encoded
 
     def of_row(self, row: Row) -> list[Any]:
@@ -164,8 +176,10 @@ class Classes:
 
     def metric_value(self, value: Any) -> Any:
         if self.problem == MULTI:
-            present = {self.labels.find(label) for label in value}
-            return [int(number in present) for number in range(len(self.labels.names))]
+            flags = array("b", bytes(len(self.labels.names)))  # a byte for each class of each row
+            for number in (number for number in map(self.labels.find, value) if number is not None):
+                flags[number] = 1
+            return flags
         return self.labels.find(value) if self.problem == SINGLE else value
 
 

@@ -15,6 +15,7 @@ from evenstep.storage import read_model_notes
 logger = logging.getLogger(__name__)
 
 PLACEHOLDER = re.compile(r"#?n/?a|<na>|nan|null|[-?.\u2013\u2014]+|#[a-z/0]+[!?]", re.IGNORECASE)
+FULL_WIDTH = {ord(sign) + 0xFEE0: sign for sign in "0123456789.+-"}
 
 
 class LabelMap:
@@ -24,10 +25,14 @@ class LabelMap:
         self._in_any_case = by_case(self._exactly)
         self._named_by_numbers = all(is_whole(name) for name in self.names)
         self._guessed: set[str] = set()
+        self.values: list[Any] = list(map(int, self.names)) if self._named_by_numbers else self.names
+        """The classes as predictions show them."""
 
     def by_name(self, label: Any) -> int | None:
-        alike = self._in_any_case.get(str(label).casefold(), ())
-        tried = (spelling(label), str(label), *(alike if len(alike) == 1 else ()))
+        if (number := self._exactly.get(spelling(label))) is not None:
+            return number
+        alike = self._in_any_case.get(str(tidied(label)).casefold(), ())
+        tried = (str(label), str(tidied(label)), *(alike if len(alike) == 1 else ()))
         return next((self._exactly[name] for name in tried if name in self._exactly), None)
 
     def find(self, label: Any) -> int | None:
@@ -62,10 +67,6 @@ class LabelMap:
             return next((number for name, number in self._exactly.items() if value_of(name) == label), None)
         return None
 
-    def value(self, number: int) -> str | int:
-        """A class as predictions show it."""
-        return int(self.names[number]) if self._named_by_numbers else self.names[number]
-
 
 def choose_labels(seen: Collection[Any], config: Config, of_model: list[str] | None) -> list[str]:
     """--labels, else a trained model's classes if they suit the data, else the data's."""
@@ -97,6 +98,18 @@ def in_order(labels: Collection[Any]) -> list[str]:
     if all(map(is_whole, labels)):
         return sorted(set(map(str, labels)), key=int)
     return sorted(set(map(spelling if any(isinstance(label, float) for label in labels) else str, labels)))
+
+
+def tidied(label: Any) -> Any:
+    """Without outer spaces, which JSON keeps, and as a number if it is one in full-width digits."""
+    if type(label) is not str:
+        return label
+    narrow = label.translate(FULL_WIDTH)
+    return (
+        as_label(narrow)
+        if narrow != label and re.fullmatch(r"\s*[-+]?\d+(\.\d+)?\s*", narrow)
+        else label.strip()
+    )
 
 
 def spelling(label: Any) -> str:

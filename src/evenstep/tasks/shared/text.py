@@ -24,6 +24,7 @@ from evenstep.tasks.shared.lora import without_adapters
 from evenstep.tasks.shared.pretrained import Pretrained
 
 POSITIONS_AFTER_PADDING = ("roberta", "xlm-roberta", "camembert", "mpnet", "longformer", "data2vec-text")
+LONG_TEXT = 100_000  # characters
 TEXT_NAMES = ("text", "sentence", "review", "content", "comment", "comment_text", "tweet", "body", "document")
 
 
@@ -98,6 +99,16 @@ class TextTask(Pretrained):
     def framing(self) -> list[int]:
         """The special tokens that the tokenizer puts around a text."""
         return self.tokenizer("")["input_ids"]
+
+    def clipped(self, text: str) -> str:
+        """Enough of a text that will be truncated anyway. A tokenizer takes 200 bytes for each character."""
+        size = LONG_TEXT
+        while size < len(text):
+            part = text[-size:] if self.tokenizer.truncation_side == "left" else text[:size]
+            if len(self.tokenizer(part, verbose=False)["input_ids"]) > 2 * self.max_length:
+                return part
+            size *= 4
+        return text
 
     def without_repeats(self, ids: list[int]) -> slice:
         """A text may already have the special tokens that the tokenizer adds."""
