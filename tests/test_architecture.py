@@ -83,6 +83,11 @@ def test_the_readers_have_one_door():
     assert not [name for name, imported in OWN.items() if package_of(name) != "readers" and imported & inner]
 
 
+def test_the_benchmarks_use_the_tests_support_and_not_the_other_way_round():
+    imported = {one for path in ROOT.glob("tests/**/*.py") for one in imports_of(ast.parse(path.read_text()))}
+    assert "pytest" in imported and "benchmarks" not in set(map(package_of, imported))
+
+
 def test_the_planner_is_pure():
     assert IMPORTS["planning"] <= {"heapq", "math", "bisect", "collections.abc", "dataclasses", "itertools"}
 

@@ -4,8 +4,7 @@ import re
 
 import pytest
 
-from benchmarks import zoo
-from tests.support import faults
+from tests.support import faults, zoo
 from tests.support.jobs import EXACT, assert_identical_weights, assert_same_run, needs, own_task, write_rows
 from tests.support.launch import ROOT, Group, Result, evaluate, train
 

@@ -7,6 +7,7 @@ import re
 import shlex
 import shutil
 import sys
+import time
 
 import pytest
 
@@ -14,7 +15,7 @@ from docs.make_flags import flag_sections
 from evenstep.flags import read_config
 from tests.support.checkout import copy_checkout
 from tests.support.jobs import BUILT_IN, MODELS, WORDS, needs
-from tests.support.launch import ROOT, Group, run_script, shell
+from tests.support.launch import ROOT, Group, read_lines, run_script, shell
 
 PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")])
 QUICK = ["--max_steps", "1", "--batch_size", "2", "--max_new_tokens", "4"]
@@ -54,11 +55,20 @@ def test_the_commands_of_a_page_run_in_order(page, checkout):
             needs("text-classification")
         if "train.py" in words and "--max_steps" not in words and "--resume" not in words:
             words += QUICK
+        began = time.time()
         if words[0] == "python":
             result = Group(run_script, *words[1:], cwd=checkout).wait(timeout=400)
         else:
             result = shell(*words, cwd=checkout)
         assert result.status == 0, f"{shlex.join(words)}\n{result.output}"
+        made = {path.name: path for path in checkout.glob("runs/*/*") if path.stat().st_mtime > began}
+        if "--check" in words:
+            assert "No fault found." in result.output and not made
+        elif "train.py" in words:
+            assert (made["run.json"].parent / "model/evenstep.json").stat().st_mtime > began
+            assert "--merge_lora" in words or read_lines(made["log.jsonl"])[0]["grad_norm"] > 0
+        elif "eval.py" in words:
+            assert read_lines(made["predictions.jsonl"])[0]["prediction"] is not None
 
 
 def test_the_other_commands_use_flags_that_exist():

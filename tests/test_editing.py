@@ -241,7 +241,7 @@ def test_a_copy_that_is_not_the_installed_one_says_so(tmp_path):
 
 
 STATE = "    scored = module  # the model that is evaluated, and written to model/\n"
-STEP = "                progress.advance(share.global_batch.position, skipped)\n"
+STEP = "                progress.advance(share.global_batch, skipped)\n"
 
 
 def test_any_named_state_and_any_scheduler_are_resumed(tiny, tmp_path):

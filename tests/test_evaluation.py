@@ -114,7 +114,9 @@ def test_column_flags_of_the_run_do_not_bind_another_file(tiny, tmp_path):
     run = train(tmp_path / "run", *flags, "--train_data", write_rows(tmp_path / "rows.jsonl", rows)).ok()
     other = ["--model", run.folder, "--eval_data", tiny.data("text-classification", 7, 1)]
     assert evaluate(tmp_path / "a", *other).ok().metrics["examples"] == 7
-    evaluate(tmp_path / "b", *other, "--text_column", "b").refused("b", "text")
+    evaluate(tmp_path / "b", *other, "--text_column", "b").refused(
+        "has no column `b` (--text_column)", "`text`"
+    )
 
 
 def test_running_out_of_memory_cuts_an_evaluation_finer(run, tmp_path):

@@ -10,11 +10,11 @@ import torch
 from evenstep.data.splits import load_splits
 from evenstep.flags import read_config
 from evenstep.layers import train_mode
-from evenstep.module import build_on_cpu
+from evenstep.module import build_on_cpu, named
 from evenstep.tasks import make_task
 from evenstep.tasks.shared.overriding import overrides
 from tests.support import faults
-from tests.support.jobs import EXACT, assert_same_predictions, assert_same_run
+from tests.support.jobs import EXACT, assert_same_predictions, assert_same_run, own_task
 from tests.support.launch import evaluate, train
 
 STEPS, BATCH = 5, 5
@@ -56,6 +56,27 @@ def test_one_process_matches_a_plain_torch_loop(job, alone):
         optimizer.zero_grad()
         assert (line["loss"], line["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-4)
     torch.testing.assert_close(build_on_cpu(trained).state_dict(), module.state_dict(), atol=1e-5, rtol=0)
+
+
+def miscounted(flags):
+    """The examples whose targets are neither 1 nor the number of positions that their loss depends on."""
+    task = make_task(read_config("train", map(str, flags)))
+    examples, model = load_splits(task)[0].examples.with_targets(), build_on_cpu(task).model.eval()
+    for data, targets in zip(examples.data[:8], examples.targets):
+        output = task.forward(model, batch := task.collate([task.load(data, None)], None))
+        if isinstance(output, torch.Tensor) and output.ndim == 3 and not overrides(task, "count_targets"):
+            (gradient,) = torch.autograd.grad(sum(named(task.loss(output, batch), 1).values()), output)
+            if targets not in (1, gradient.any(dim=2).sum()):
+                yield data
+
+
+def test_an_examples_targets_are_the_positions_that_its_loss_depends_on(job):
+    """The plain loop divides by the task's own count, and so can't see a wrong one."""
+    assert not list(miscounted(job))
+
+
+def test_a_wrong_count_of_targets_is_seen(tiny):
+    assert list(miscounted([*tiny.job("language-model"), "--task", own_task("CountingOneMore")]))
 
 
 @pytest.mark.parametrize(

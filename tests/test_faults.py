@@ -9,8 +9,8 @@ import pytest
 from evenstep.run_folder.checkpoints import verified
 from evenstep.storage import saved_steps
 from tests.support import faults
-from tests.support.jobs import EXACT, assert_identical_weights, assert_same_run, write_rows
-from tests.support.launch import start, train, wait_until
+from tests.support.jobs import EXACT, assert_identical_weights, assert_same_run, edit, line_job, write_rows
+from tests.support.launch import read_lines, start, train, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +77,57 @@ def test_several_such_steps_in_a_row_stop_the_run(flags, tmp_path):
     run = train(tmp_path, *flags, "--max_steps", 50, processes=2, hooks=hooks)
     assert run.status == 1 and run.output.count("not finite (NaN or infinite) in 5 steps in a row") == 1
     assert run.steps[-1]["step"] == 8 and not (tmp_path / "model").exists()
+
+
+@pytest.mark.parametrize(("processes", "more"), [(1, []), (2, ["--streaming", "--num_train_epochs", 3])])
+def test_a_row_whose_loss_is_not_finite_is_named_and_no_step_is_no_success(tmp_path, processes, more):
+    flags, data = [*line_job(tmp_path), "--eval_share", 0, "--max_steps", 3, *more], tmp_path / "rows.jsonl"
+    write_rows(data, [row | {"y": "nan"} if n == 16 else row for n, row in enumerate(read_lines(data))])
+    run = train(tmp_path / "all", *flags, "--batch_size", 64, processes=processes)
+    assert run.status == 1 and not (run.folder / "model").exists()
+    assert f"not finite for {data}, line 17." in run.output.partition("Error: ")[2]
+    assert (
+        train(tmp_path / "one", *flags, processes=processes).ok().output.count(f"for {data}, line 17.") == 1
+    )
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_tasks_stop_iteration_is_an_error_and_the_mended_task_resumes(tmp_path, processes):
+    flags = [*line_job(tmp_path), "--batch_size", 2, "--max_steps", 9, "--save_steps", 1]
+    fails = "rng and data['inputs'] == [1.004]"
+    load = f"    def load(self, data, rng):\n        return next(iter([] if {fails} else [data]))\n\n"
+    edit(tmp_path / "line.py", "    def loss(", f"{load}    def loss(")
+    run = train(tmp_path / "run", *flags, "--dataloader_num_workers", 0, processes=processes, timeout=60)
+    assert run.status == 1 and "in load" in run.output and "StopIteration" in run.output
+    edit(tmp_path / "line.py", load, "")
+    mended = train(tmp_path / "run", *flags).ok()
+    assert "Resuming" in mended.output and len(mended.steps) == 9
+
+
+def test_a_mistake_on_one_process_is_reported_without_a_long_wait(tmp_path):
+    hooks = [
+        faults.mistake_in_step(2, process=1),
+        faults.replace("evenstep.distributed.process.PATIENCE", 999),
+    ]
+    train(tmp_path / "run", *line_job(tmp_path), processes=2, hooks=hooks, timeout=60).refused(
+        "planted mistake"
+    )
+
+
+def test_a_dead_peer_gets_one_short_message(tmp_path):
+    hooks = [faults.signal_in_step(2, signal.SIGKILL, process=1)]
+    output = train(tmp_path / "run", *line_job(tmp_path), processes=2, hooks=hooks).output
+    assert output.count("Another process has died") == 1 and "Traceback" not in output
+
+
+def test_a_stuck_loader_worker_does_not_keep_the_run_alive(tmp_path):
+    flags = [*line_job(tmp_path), "--max_steps", 50, "--dataloader_num_workers", 1, "--ddp_timeout", 3]
+    hooks = [
+        faults.freeze_workers_in_step(2),
+        faults.replace("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 1),
+    ]
+    train(tmp_path / "a", *flags, hooks=hooks, timeout=60).refused("loader worker", "--ddp_timeout")
+    assert train(tmp_path / "b", *flags, hooks=[*hooks, faults.signal_in_step(2)], timeout=60).status == 143
 
 
 def test_weights_that_overflow_are_not_saved(flags, tmp_path):

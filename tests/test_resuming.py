@@ -9,9 +9,9 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 
-from benchmarks.soak import soak
 from tests.support import faults
-from tests.support.jobs import EXACT, assert_identical_weights, assert_same_steps, needs, write_rows
+from tests.support.jobs import EXACT, assert_identical_weights, assert_same_steps, needs, snapshot, write_rows
+from tests.support.kills import soak
 from tests.support.launch import ROOT, evaluate, read_lines, train
 
 EPOCH = 4  # steps: 19 rows in batches of 5
@@ -45,10 +45,6 @@ def stop(folder, flags, step, number=signal.SIGTERM, processes=1):
     return run
 
 
-def snapshot(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
-
-
 @pytest.mark.parametrize("processes", [1, 3])
 def test_stopped_anywhere_and_resumed_the_weights_are_identical(flags, unbroken, tmp_path, processes):
     reference = unbroken if processes == 1 else train(tmp_path / "whole", *flags, processes=3).ok()
@@ -56,7 +52,7 @@ def test_stopped_anywhere_and_resumed_the_weights_are_identical(flags, unbroken,
         2: signal.SIGTERM,
         EPOCH: signal.SIGUSR1,
         2 * EPOCH + 1: signal.SIGINT,
-        2 * EPOCH + 3: signal.SIGTERM,
+        2 * EPOCH + 3: signal.SIGHUP,
     }
     for step, number in stops.items():
         stop(tmp_path / "run", flags, step, number, processes)
@@ -107,6 +103,25 @@ def test_wandb_goes_on_in_its_project_and_a_tracker_that_starts_anew_gets_every_
     output = train(tmp_path, *flags, hooks=hooks, env=env).ok().output
     assert "wandb project ours" in output and re.findall(r"wandb step (\d)", output) == ["3", "4"]
     assert re.findall(r"mlflow step (\d)", output) == ["1", "2", "3", "4"]
+
+
+@pytest.mark.parametrize("step", [0, 3])
+def test_a_closed_pipe_saves_and_stops(flags, unbroken, tmp_path, step):
+    run = train(tmp_path, *flags, hooks=[faults.close_pipe_in_step(step)])
+    assert run.status == 128 + signal.SIGPIPE and f"after step {step or 1}, saved" in run.output
+    assert_identical_weights(train(tmp_path, *flags), unbroken)
+
+
+def test_under_nohup_a_closed_terminal_stops_nothing(flags, unbroken, tmp_path):
+    hooks = [faults.under_nohup(), faults.signal_in_step(2, signal.SIGHUP)]
+    assert_identical_weights(train(tmp_path, *flags, hooks=hooks), unbroken)
+
+
+def test_a_long_log_stays_whole_and_only_some_of_it_is_sent_again(flags, tmp_path):
+    stop(tmp_path, flags, 2)
+    write_rows(tmp_path / "log.jsonl", [{"step": 1, "loss": 1.0}] * 5000)
+    run = train(tmp_path, *flags, "--report_to", "mlflow", hooks=[faults.recording_trackers()]).ok()
+    assert len(run.steps) == 5010 and 500 <= run.output.count("mlflow step 1\n") <= 1000
 
 
 def test_a_run_that_cannot_catch_signals_says_so(flags, unbroken, tmp_path):
@@ -194,7 +209,7 @@ def test_early_stopping_keeps_the_best_model_also_across_a_resume(tiny, tmp_path
 
 
 def test_kill_9_at_random_moments():
-    assert soak(kills=6, seed=0)["kills"] == 6
+    assert soak(kills=6, seed=0)["inside a save"] >= 1  # `soak` compares the weights
 
 
 @pytest.fixture
@@ -227,7 +242,9 @@ def test_a_run_from_before_a_correction_keeps_its_head_and_says_so_once(tiny, tm
     as_then = ["--labels", "LABEL_0", "LABEL_1", "LABEL_2", "--max_steps", 1]
     first = train(folder := tmp_path / "run", *flags, *as_then).ok()
     summary = json.loads((folder / "run.json").read_text())
-    del summary["surveyed"], summary["rows_version"]
+    summary = {
+        key: summary[key] for key in ("format", "finished", "steps", "data", "versions", "state", "id")
+    }
     (folder / "run.json").write_text(json.dumps(summary))
     (folder / "config.yaml").write_text(re.sub(r"- LABEL_.\n", "", (folder / "config.yaml").read_text()))
     longer = [train(folder, *flags, "--max_steps", steps).ok() for steps in (2, 3)]

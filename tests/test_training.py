@@ -93,11 +93,11 @@ def test_fp16_lowers_its_scale_after_an_overflow(tiny, tmp_path):
 
 
 def test_one_all_reduce_a_step_and_no_host_sync_per_micro_batch(tiny, tmp_path):
-    flags = [*tiny.job("coordinates-example", 9), "--max_micro_batch_size", 1, "--max_steps", 2]
+    flags = [*tiny.job("coordinates-example", 9), "--max_micro_batch_size", 1, "--max_steps", 3]
     run = train(tmp_path, *flags, processes=2, hooks=[faults.print_syncs()]).ok()
     counts = [tuple(map(int, found)) for found in re.findall(r"syncs (\d+) (\d+) (\d+)", run.output)]
     assert {micro_batches for micro_batches, _, _ in counts} == {4, 1}
-    assert {(reads, reduces) for _, reads, reduces in counts} == {(2, 1)}  # the norm and the loss
+    assert {(reads, reduces) for _, reads, reduces in counts} == {(3, 1)}  # the norm, the loss, the signals
 
 
 def test_the_launchers_accumulation_setting_does_not_rescale_the_gradient(tiny, tmp_path):

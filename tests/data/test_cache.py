@@ -1,11 +1,22 @@
+import gc
 import os
 import re
+import shutil
+import time
 
+import datasets
+import pytest
 import torch
+from PIL import Image
 
-from evenstep.data.cache import cached
+from evenstep.data.cache import DAYS_KEPT, cached, remove_unused
+from evenstep.data.splits import load_splits
+from evenstep.errors import UserError
+from evenstep.flags import read_config
+from evenstep.tasks import make_task
 from tests.support import faults
-from tests.support.jobs import needs
+from tests.support.encoding import encoded
+from tests.support.jobs import edit, line_job, needs
 from tests.support.launch import train
 
 
@@ -13,7 +24,7 @@ def test_one_process_encodes_and_a_second_run_reuses_it_until_something_changes(
     data = tmp_path / "rows.csv"
     data.write_text("text,label\nsun,a\nrain,b\n,a\nhill,a\n")
 
-    def encoded(name, *flags, processes=1):
+    def counts(name, *flags, processes=1):
         flags = [
             *("--task", needs("text-classification")),
             "--model",
@@ -30,13 +41,13 @@ def test_one_process_encodes_and_a_second_run_reuses_it_until_something_changes(
         assert run.output.count("empty text or label, on line 4") == 1
         return re.findall(r"encoding (\d+) rows", run.output)
 
-    assert encoded("first", processes=3) == ["3"]
-    assert encoded("again", "--learning_rate", 0.1) == []
-    assert encoded("setting", "--max_length", 9) == ["3"]
+    assert counts("first", processes=3) == ["3"]
+    assert counts("again", "--learning_rate", 0.1) == []
+    assert counts("setting", "--max_length", 9) == ["3"]
     before = data.stat()
     data.write_text(data.read_text().replace("rain", "road"))
     os.utime(data, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert encoded("edited") == ["3"]
+    assert counts("edited") == ["3"]
 
 
 def test_a_slice_of_a_tensor_is_stored_without_the_rest():
@@ -44,3 +55,95 @@ def test_a_slice_of_a_tensor_is_stored_without_the_rest():
     stored = cached(None, lambda summary: (({"x": [row], "column": whole[:2, 0]}, ()) for row in whole))
     assert stored.values.nbytes < 2 * whole.nbytes
     assert torch.equal(stored[7]["x"][0], whole[7]) and torch.equal(stored[7]["column"], whole[:2, 0])
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    return tmp_path / "cache/evenstep"
+
+
+def first_input(*flags):
+    return load_splits(make_task(read_config("train", [*flags, "--eval_share", 0, "--resume", "false"])))[
+        0
+    ].examples.data[0]["inputs"]
+
+
+@pytest.mark.parametrize("where", ["at the top", "in encode"])
+def test_an_edit_of_what_a_task_imports_makes_new_examples(tmp_path, where):
+    flags, statement = line_job(tmp_path), "from helpers.clean import SCALE"
+    (tmp_path / "helpers").mkdir()
+    (tmp_path / "helpers/clean.py").write_text("from .numbers import SCALE\n")
+    edit(tmp_path / "line.py", 'float(row["x"])', 'SCALE * float(row["x"])')
+    before = "import torch\n" if where == "at the top" else "return Example"
+    edit(tmp_path / "line.py", before, f"{statement}; {before}")
+    losses = []
+    for scale in (1, 10):
+        (tmp_path / "helpers/numbers.py").write_text(f"SCALE = {scale}\n")
+        losses.append(train(tmp_path / f"run-{scale}", *flags, "--max_steps", 1).ok().steps[0]["grad_norm"])
+    assert losses[1] == pytest.approx(10 * losses[0])
+
+
+def test_a_sweep_of_ones_own_task_shares_an_entry_unless_encoding_reads_the_flag(cache, tmp_path):
+    flags = line_job(tmp_path)
+    optimizer = "    def build_optimizer(self, model):\n        return self.config.learning_rate\n\n"
+    edit(tmp_path / "line.py", "    def loss(", f"{optimizer}    def loss(")
+    edit(tmp_path / "line.py", 'float(row["x"])', 'self.config.seed * float(row["x"])')
+    assert [first_input(*flags, "--learning_rate", rate) for rate in (1, 2)] == [[42], [42]]
+    assert len(list(cache.glob("*.arrow"))) == 2  # the rows and the examples
+    assert first_input(*flags, "--seed", 7) == [7]
+
+
+def test_images_that_are_renamed_or_copied_are_read_where_they_are_now(tiny, tmp_path):
+    def images(data):
+        split = encoded("image-classification", tiny.model("vit"), data).split
+        return [example["image"].relative_to(tmp_path).as_posix() for example in split.examples.data]
+
+    for label in "ab":
+        (tmp_path / "v1" / label).mkdir(parents=True)
+        Image.new("RGB", (4, 4)).save(tmp_path / "v1" / label / "1.png")
+    assert images(tmp_path / "v1") == ["v1/a/1.png", "v1/b/1.png"]
+    (tmp_path / "v1/b/1.png").rename(tmp_path / "v1/b/01.png")
+    assert images(tmp_path / "v1") == ["v1/a/1.png", "v1/b/01.png"]
+    shutil.copytree(tmp_path / "v1", tmp_path / "kept")
+    for name in ("v1", "kept"):
+        (tmp_path / "table.csv").write_text(f"image,label\n{name}/a/1.png,a\n{name}/b/01.png,b\n")
+        assert images(tmp_path / "table.csv") == [f"{name}/a/1.png", f"{name}/b/01.png"]
+
+
+def test_any_setting_of_the_tokenizer_makes_new_examples(tiny, tmp_path):
+    model, data = shutil.copytree(tiny.model("bert"), tmp_path / "bert"), tiny.data("text-classification", 3)
+    assert "token_type_ids" in encoded("text-classification", model, data).split.examples.data[0]
+    edit(model / "tokenizer_config.json", '"token_type_ids",', "")
+    assert "token_type_ids" not in encoded("text-classification", model, data).split.examples.data[0]
+
+
+def numbers(key):
+    return cached(key, lambda summary: ((str(number) * 50, ()) for number in range(1000)))
+
+
+@pytest.mark.parametrize("suffix", ["arrow", "json"])
+def test_a_damaged_entry_is_made_again(cache, suffix):
+    whole = list(numbers("a"))
+    with (cache / f"a.{suffix}").open("r+b") as file:
+        file.seek(file.seek(0, os.SEEK_END) // 2)
+        file.write(bytes(4096))
+    assert list(numbers("a")) == whole
+
+
+def test_entries_that_are_long_unused_are_removed_unless_they_are_held(cache):
+    held = [numbers(key) for key in ("held", "old", "used", "recent")][0][:5]
+    gc.collect()
+    (cache / ".partial-killed.arrow").touch()
+    for path in cache.iterdir():
+        days = DAYS_KEPT + (-1 if path.stem == "recent" else 1)
+        os.utime(path, (time.time() - days * 86400,) * 2)
+    numbers("used")
+    remove_unused()
+    assert {path.stem for path in cache.iterdir()} == {"held", "used", "recent"} and len(held) == 5
+
+
+def test_a_cache_that_cannot_be_made_names_its_variable(cache):
+    cache.parent.write_text("a file")
+    with pytest.raises(UserError, match="Set HF_DATASETS_CACHE"):
+        numbers("a")

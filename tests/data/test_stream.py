@@ -5,7 +5,15 @@ from evenstep.data.sources import make_source
 from evenstep.data.stream import Stream
 from evenstep.tasks import make_task
 from tests.support import faults
-from tests.support.jobs import EXACT, WORDS, assert_identical_weights, assert_same_run, own_task, write_rows
+from tests.support.jobs import (
+    EXACT,
+    WORDS,
+    assert_identical_weights,
+    assert_same_run,
+    line_job,
+    own_task,
+    write_rows,
+)
 from tests.support.launch import read_lines, train
 
 STREAMING = ("--streaming", "--shuffle_rows", 7, "--batch_size", 4, "--logging_steps", 1)
@@ -65,3 +73,9 @@ def test_a_position_leads_on_without_reading_from_the_start(tiny, tmp_path):
     data.write_text("".join(lines))
     rest = stream.global_batches(batches[45].position)
     assert [batch.examples.data for batch in rest] == [batch.examples.data for batch in batches[46:]]
+
+
+def test_a_stream_that_ends_before_max_steps_says_so(tmp_path):
+    flags = [*line_job(tmp_path, rows=16), "--streaming", "--eval_share", 0, "--max_steps"]
+    outputs = [train(tmp_path / f"run-{steps}", *flags, steps).ok().output for steps in (2, 3)]
+    assert ["runs out before --max_steps" in output for output in outputs] == [False, True]

@@ -15,7 +15,7 @@ from evenstep.config import Config
 from evenstep.distributed.launching import Launch
 from evenstep.storage import saved_steps
 from tests.support import faults
-from tests.support.jobs import EXACT, assert_same_run
+from tests.support.jobs import EXACT, assert_same_run, edit, line_job
 from tests.support.launch import ROOT, Group, finish, free_port, launcher, popen, shell, train, wait_until
 
 KINDS = {"cpu": "NO", "single_gpu": "NO", "fsdp": "FSDP", "tpu": "XLA"}
@@ -73,6 +73,19 @@ def test_a_signal_to_the_launcher_saves_even_with_loader_workers(tiny, tmp_path,
     run = finish(process, timeout=60)
     assert run.status != 0 and saved_steps(tmp_path / "checkpoints"), run.output
     assert f"{config}.yaml" in run.output and run.output.count("train.py --resume --output_dir") == 1
+
+
+def test_a_hang_up_saves_though_it_ends_the_launcher_at_once(tmp_path):
+    flags, log = [*line_job(tmp_path), "--max_steps", 10**6], tmp_path / "run/log.jsonl"
+    slowly = "__import__('time').sleep(2 * output.requires_grad) or torch.square"
+    edit(tmp_path / "line.py", "torch.square", slowly)
+    process = popen(*launcher("cpu"), "train.py", *flags, "--output_dir", log.parent)
+    wait_until(lambda: process.poll() is not None or (log.exists() and log.stat().st_size))
+    for one in (*psutil.Process(process.pid).children(recursive=True), process):  # as a terminal does
+        one.send_signal(signal.SIGHUP)
+    assert "Stopped by SIGHUP" in finish(process, timeout=60).output and saved_steps(
+        log.parent / "checkpoints"
+    )
 
 
 def test_workers_end_when_their_launcher_is_killed(tiny, tmp_path):

@@ -1,6 +1,7 @@
 """Each text format, the choice of columns, and the values that come out."""
 
 import gzip
+import io
 import json
 import logging
 import pickle
@@ -8,11 +9,12 @@ import random
 import time
 from functools import partial
 
+import pandas
 import pytest
 
 from evenstep.config import ReadingFlags
 from evenstep.errors import UserError
-from evenstep.readers import json_files, text_file
+from evenstep.readers import fields, json_files, text_file
 from evenstep.readers.columns import Column
 from evenstep.readers.reading import read_rows
 from evenstep.readers.source import Source
@@ -351,3 +353,33 @@ def test_a_long_row_is_read_and_an_endless_one_is_refused_quickly(read):
     with pytest.raises(UserError, match="line 2: a row may have at most 32,000,000"):
         read("a.csv", b"text,label\n" + b"a" * (text_file.MAX_ROW_CHARACTERS + 1))
     assert time.process_time() - started < 5
+
+
+def test_a_document_on_one_line_is_no_row_but_a_long_first_row_is_one(read, monkeypatch):
+    for module in (text_file, json_files):
+        monkeypatch.setattr(module, "MAX_ROW_CHARACTERS", 1000)
+    row = {"text": "a", "label": 0}
+    assert read("a.json", json.dumps({"data": [row] * 100})) == [("a", 0)] * 100
+    for rows, line in (([row | {"text": "a" * 1000}], 1), ([row, row | {"text": "a" * 1000}, row], 2)):
+        with pytest.raises(UserError, match=f"line {line}: a row may have at most"):
+            read("a.jsonl", jsonl(*rows))
+
+
+def test_keys_that_differ_by_row_are_looked_up_in_their_row_alone(read, monkeypatch):
+    looked_up, plain = [], fields.dig
+    monkeypatch.setattr(fields, "dig", lambda *args: looked_up.append(1) or plain(*args))
+    rows = [{"text": "a", "label": 0, "more": {f"{row} {key}": 1 for key in range(5)}} for row in range(100)]
+    assert len(read("a.jsonl", jsonl(*rows))) == 100 and len(looked_up) == 100 * (3 + 5)
+
+
+@pytest.mark.parametrize("name", ["a.xlsx", "a.parquet"])
+def test_damage_anywhere_in_a_binary_file_is_no_traceback(read, name):
+    table, file = pandas.DataFrame({"text": [f"café {n}" for n in range(300)], "label": 0}), io.BytesIO()
+    table.to_excel(file, index=False) if name == "a.xlsx" else table.to_parquet(file, compression=None)
+    whole, refused = file.getvalue(), 0
+    for place in range(0, len(whole), len(whole) // 100):
+        try:
+            read(name, whole[:place] + b"\xff" * 8 + whole[place + 8 :])
+        except UserError as error:
+            refused += name in str(error)
+    assert refused > 30

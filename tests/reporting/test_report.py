@@ -87,6 +87,11 @@ def test_multi_label(report):
     ]
 
 
+def test_many_added_classes_are_not_each_paired_with_each_missed_one(report):
+    page = report(kind="classes", scored=lines(label=[["a", "b"]], prediction=[list(map(str, range(99)))]))
+    assert all("nothing" in row for row in page.tables["Commonest confusions"][1:])
+
+
 def test_unlabelled_rows_are_counted_and_sampled(report):
     page = report(kind="classes", scored=lines(prediction=["no", "yes", "yes"]))
     assert list(page.tables) == ["Predicted classes", "Sample predictions"]

@@ -4,6 +4,7 @@ import errno
 import fcntl
 import importlib
 import json
+import multiprocessing
 import os
 import resource
 import signal
@@ -16,8 +17,9 @@ from functools import partial
 import pytest
 import torch
 
+from evenstep.errors import UserError
 from evenstep.module import TaskModule
-from tests.support.launch import free_port
+from tests.support.launch import free_port, wait_until
 
 
 def hook(function):
@@ -166,7 +168,7 @@ def print_shards():
 
 @hook
 def print_syncs():
-    """For each step: its micro-batches, the values read back to the host, and the gradient all-reduces."""
+    """For each whole turn of the loop but the last: its micro-batches, reads by the host, and all-reduces."""
     from torch.overrides import TorchFunctionMode
 
     from evenstep.distributed import pace
@@ -190,11 +192,12 @@ def print_syncs():
         return plain_reduce(state, bucket)
 
     def step(model, optimizer, scheduler, share, *rest):
-        counts.update(reads=0, reduces=0)
-        with Reads():
-            line = plain_step(model, optimizer, scheduler, share, *rest)
-        print(f"syncs {len(share.micro_batches)} {counts['reads']} {counts['reduces']}")
-        return line
+        if counts:
+            print(f"syncs {counts['micro_batches']} {counts['reads']} {counts['reduces']}")
+        else:
+            Reads().__enter__()
+        counts.update(micro_batches=len(share.micro_batches), reads=0, reduces=0)
+        return plain_step(model, optimizer, scheduler, share, *rest)
 
     train_py().train_step, pace.allreduce_hook = step, reduce
 
@@ -349,3 +352,65 @@ def nudge_a_weight(step, by, process=1):
 def unlike_devices():
     """Each process says that it has another kind."""
     train_py().Backend.describe = lambda self: f"kind {rank()}"
+
+
+@hook
+def kill_inside_save(step):
+    """Once that step's tensors are written, and before their folder has its name."""
+    from evenstep import storage
+
+    plain = storage.publish
+    storage.publish = lambda partial, path: (
+        os.kill(os.getpid(), signal.SIGKILL) if path.name == f"step-{step}" else plain(partial, path)
+    )
+
+
+@hook
+def close_pipe_in_step(step):
+    """As `| head` does. With step 0, before the first line."""
+
+    def close():
+        reading, writing = os.pipe()
+        os.dup2(writing, 1)
+        os.close(reading)
+
+    before_step(lambda now, _: now == step and (close(), print("a line of the task's"))) if step else close()
+
+
+@hook
+def under_nohup():
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+
+
+@hook
+def mistake_in_step(step, process):
+    def action(now, _):
+        if now == step and rank() == process:
+            raise UserError("the planted mistake")
+
+    before_step(action)
+
+
+@hook
+def freeze_workers_in_step(step):
+    def action(now, _):
+        for worker in multiprocessing.active_children() if now == step else ():
+            os.kill(worker.pid, signal.SIGSTOP)
+
+    before_step(action)
+
+
+@hook
+def disk_full_for_the_model():
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    plain = train_py().RunFolder.finish
+    train_py().RunFolder.finish = lambda *args: (
+        resource.setrlimit(resource.RLIMIT_FSIZE, (15_000, 15_000)) or plain(*args)
+    )
+
+
+@hook
+def evaluate_once_there_is(file):
+    script = importlib.import_module("evenstep.eval")
+    plain = script.evaluate
+    script.evaluate = lambda *args: wait_until(file.exists) or plain(*args)

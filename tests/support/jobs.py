@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 from functools import cache
 
 import numpy as np
@@ -227,3 +228,22 @@ def assert_same_run(run, reference):
 
 def assert_identical_weights(run, reference):
     torch.testing.assert_close(run.ok().weights, reference.weights, atol=0, rtol=0)
+
+
+def line_job(folder, rows=20):
+    """The slope climbs steadily towards 2. It passes 1, which held.jsonl wants, at step 6."""
+    task = shutil.copy(ROOT / "tests/support/line_task.py", folder / "line.py")
+    data = write_rows(folder / "rows.jsonl", [{"x": 1 + index / 1000, "y": 2} for index in range(rows)])
+    write_rows(folder / "held.jsonl", [{"x": 1, "y": 1}])
+    steady = ["--lr_scheduler_type", "constant", "--max_grad_norm", 0, "--learning_rate", 0.055]
+    return ["--task", f"{task}:Line", "--train_data", data, *EXACT, *steady, "--max_steps", 6, "--resume"]
+
+
+def edit(path, old, new):
+    text = path.read_text()
+    assert old in text, text
+    path.write_text(text.replace(old, new))
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}

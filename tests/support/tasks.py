@@ -38,6 +38,12 @@ class LanguageModel(TextTask):
         return {"perplexity": perplexity(loss)}
 
 
+class CountingOneMore(LanguageModel):
+    def encode(self, row):
+        example = super().encode(row)
+        return Example(example.data, example.length, targets=example.length)
+
+
 class TokenizingLate(LanguageModel):
     """It uses the tokenizer's threads before the loader forks, and again in the worker."""
 

@@ -7,7 +7,7 @@ import transformers
 from evenstep.errors import UserError
 from evenstep.tasks.shared.labels import LabelMap
 from tests.support.encoding import encoded, saved
-from tests.support.jobs import make_model
+from tests.support.jobs import make_model, write_rows
 
 MOODS = ["NEGATIVE", "NEUTRAL", "POSITIVE"]
 AS_CLASSES = ("--problem_type", "single_label_classification")
@@ -174,3 +174,13 @@ def test_fasttexts_lines_are_labelled_rows(moods, tmp_path):
     result = encoded("text-classification", moods, tmp_path / "rows.txt")
     assert [row["text"] for row in result.split.rows] == ["sun, rain", "hill, road"]
     assert result.classes == [["bad"], ["bad", "box"]]
+
+
+def test_outer_spaces_and_full_width_digits_make_no_other_label(labelled, moods, tmp_path):
+    rows = [{"text": "sun", "label": label} for label in (" good", "good ", "bad")]
+    result = encoded("text-classification", moods, write_rows(tmp_path / "rows.jsonl", rows))
+    assert result.task.class_names == ["bad", "good"] and result.classes == [["good"], ["good"], ["bad"]]
+    assert [data["label"] for data in labelled(["\uff14\uff0e\uff15", "2"]).split.examples.data] == [
+        [4.5],
+        [2],
+    ]

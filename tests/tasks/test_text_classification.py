@@ -1,12 +1,17 @@
 import json
+import re
+import shutil
+import sys
 
 import pytest
 import torch
 import transformers
 from sklearn.metrics import f1_score, mean_squared_error
 
-from tests.support.jobs import WORDS
-from tests.support.launch import SHARED, evaluate, train
+from evenstep.reporting.card import model_card
+from tests.support.encoding import encoded
+from tests.support.jobs import MODELS, WORDS, write_rows
+from tests.support.launch import evaluate, train
 
 
 def run_on(tiny, tmp_path, text, *flags):
@@ -104,11 +109,39 @@ def test_labels_that_differ_by_case_are_reported_and_markup_is_shown_as_typed(ti
     assert "rows.csv" in card and str(tmp_path) not in card and f"{run.metrics['accuracy']:.4f}" in card
 
 
-@pytest.mark.skipif(not SHARED.exists(), reason="needs the awkward files beside the checkout")
 def test_an_unseen_label_is_refused_with_its_line(tiny, tmp_path):
-    flags = ["--model", tiny.model("bert"), "--train_data", SHARED / "inputs/clean.csv", "--max_steps", 1]
-    run = train(tmp_path / "run", *flags).ok()
-    unseen = evaluate(
-        tmp_path / "out", "--model", run.folder, "--eval_data", SHARED / "inputs/unseen-label.csv"
+    run = train(tmp_path / "run", *tiny.job("text-classification"), "--max_steps", 1).ok()
+    (tmp_path / "new.csv").write_text("text,label\nsun,red\nrain,neutral\n")
+    evaluate(tmp_path / "out", "--model", run.folder, "--eval_data", tmp_path / "new.csv").refused(
+        "neutral", "line 3"
     )
-    unseen.refused("neutral", "line 8")
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize("task", ["text-classification", "seq2seq"])
+def test_little_of_a_long_row_is_tokenized_and_the_tokens_are_the_same(tiny, task, side):
+    task = encoded(task, tiny.model(MODELS[task]), tiny.data(task, 3), "--max_length", 20).task
+    text, tokenizer, seen = " " * 150_000 + " ".join(WORDS * 20_000), task.tokenizer, []
+    tokenizer.truncation_side = side
+    expected, plain = tokenizer(text, truncation=True, max_length=20)["input_ids"], tokenizer._encode_plus
+    tokenizer._encode_plus = lambda text, **how: seen.append(len(str(text))) or plain(text, **how)
+    example = task.encode({"text": text, "label": "red"})
+    assert example.data["input_ids"] == expected and example.truncated and max(seen) < len(text) / 4
+
+
+def test_a_row_of_many_classes_takes_little_room(tiny, tmp_path):
+    names = [f"class {number}" for number in range(5000)]
+    data = write_rows(tmp_path / "rows.jsonl", [{"text": "sun", "labels": [names[7], names[4000]]}])
+    result = encoded("text-classification", tiny.model("bert"), data, "--labels", *names)
+    stored = result.split.examples.data
+    assert stored.values.nbytes < 500 and stored[0]["label"] == [n in (7, 4000) for n in range(5000)]
+    assert sys.getsizeof(result.task.metric_value([names[7]])) < 2 * 5000
+
+
+def test_the_card_keeps_names_and_settings_as_text(tiny, tmp_path):
+    base = shutil.copytree(tiny.model("t5"), tmp_path / "a`<img src=x>`")
+    data = shutil.copy(tiny.data("seq2seq", 3), tmp_path / "\x1b[2J.jsonl")
+    task = encoded("seq2seq", base, data, "--prefix", "/fix en/de: ").task
+    card = model_card(task, {}, {"training": {"rows": 3}}, {})
+    assert "<img" in card and "<img" not in re.sub("`[^`\n]*`", "", card)
+    assert "\x1b" not in card and "`/fix en/de:`" in card and str(tmp_path) not in card

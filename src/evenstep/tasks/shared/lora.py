@@ -21,6 +21,8 @@ def add_adapters(
 
     norms = set(batch_norms(model))
     whole = [*whole, *(name for name, part in model.named_modules() if part in norms)]
+    if settings.get("task_type") == "TOKEN_CLS":  # peft saves this head whole, but would adapt it as well
+        whole += [name for name in ("classifier", "score") if hasattr(model, name) and name not in whole]
     lora = peft.LoraConfig(
         r=config.lora_r,
         lora_alpha=config.lora_alpha,
