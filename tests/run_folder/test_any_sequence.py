@@ -13,7 +13,7 @@ from tests.support import faults
 from tests.support.jobs import edit, line_job, snapshot
 from tests.support.launch import evaluate, train
 
-SEEDS = range(int(os.environ.get("SEQUENCES", 6)))
+SEEDS = range(int(os.environ.get("SEQUENCES", 10)))
 ACTIONS = ("stop", "kill", "finish", "make_longer", "copy", "move", "change_data", "change_a_flag", "damage")
 ACTIONS += ("add_a_file", "evaluate")
 FLAGS = ["--batch_size", 4, "--save_steps", 2, "--optim", "adamw", "--learning_rate", 0.3]
@@ -49,7 +49,8 @@ class Life:
             return self.train(*flags, hooks=hooks)
         if run.status == 0:
             self.model_of = self.steps
-            assert [line["step"] for line in run.steps][-1:] == [self.steps] or self.damaged == "log.jsonl"
+            if self.damaged != "log.jsonl":
+                assert [line["step"] for line in run.steps] == list(range(1, self.steps + 1))
         return run
 
     def mend(self):
