@@ -66,7 +66,8 @@ def miscounted(flags):
         output = task.forward(model, batch := task.collate([task.load(data, None)], None))
         if isinstance(output, torch.Tensor) and output.ndim == 3 and not overrides(task, "count_targets"):
             (gradient,) = torch.autograd.grad(sum(named(task.loss(output, batch), 1).values()), output)
-            if targets not in (1, gradient.any(dim=2).sum()):
+            # The classes lie on the last axis, or are the positions, as for the two ends of a span.
+            if targets not in (1, gradient.any(dim=2).sum(), gradient.any(dim=1).sum()):
                 yield data
 
 

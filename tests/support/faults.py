@@ -374,7 +374,11 @@ def close_pipe_in_step(step):
         os.dup2(writing, 1)
         os.close(reading)
 
-    before_step(lambda now, _: now == step and (close(), print("a line of the task's"))) if step else close()
+    if step:
+        before_step(lambda now, _: now == step and (close(), print("a line of the task's")))
+    else:
+        close()
+        sys.stdout = os.fdopen(1, "w", closefd=False)
 
 
 @hook

@@ -59,8 +59,9 @@ def refuse_other_run(config: Config, now: Summary, earlier: Summary, progress: d
         sizes = lengths(config, now, earlier)
         changes = changes or [f"the run had {a} {unit} and now has only {b}" for a, b, unit in sizes if b < a]
     advice = "Restore them, or start a new run with another --output_dir."
-    if not changes and earlier.get("made_from") and not is_corrected(earlier, now["rows_version"]):
-        changes, named = compare_fingerprints(earlier["made_from"], now["made_from"])
+    if not changes and (before := earlier.get("made_from")):
+        corrected = {"examples": now["made_from"]["examples"]} if read_anew else {}
+        changes, named = compare_fingerprints(before | corrected, now["made_from"])
         advice += " To go on all the same, delete `made_from` in its run.json."
         if named and not changes:
             logger.warning(f"Since this run was last started, {'; and '.join(named)}.")
