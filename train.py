@@ -46,7 +46,7 @@ from evenstep.optimizing import own_optimizer, own_scheduler
 from evenstep.reporting.evaluation import Evaluation
 from evenstep.reporting.overview import show_start
 from evenstep.reporting.terminal import Bar, show_messages
-from evenstep.run_folder.progress import check_best_metric
+from evenstep.run_folder.best_metric import check_best_metric
 from evenstep.run_folder.results import Result
 from evenstep.run_folder.run import RunFolder, refuse_to_overwrite
 from evenstep.tasks import make_task
@@ -129,18 +129,19 @@ def train(config: Config, accelerator: Accelerator, backend: Backend) -> Result:
     state = {"optimizer": optimizer, "scheduler": scheduler}  # all that is named here is saved and resumed
     scored = module  # the model that is evaluated, and written to model/
 
-    def evaluate_step() -> Evaluation:
-        evaluation = evaluate(scored, eval_split, accelerator, backend)
-        folder.log_evaluation(progress.step, evaluation.metrics)
-        progress.track_best(evaluation.metrics, task)
-        return evaluation
-
     check_best_metric(task, lambda: evaluate(scored, eval_split, accelerator, backend).metrics)
     with RunFolder(task, train_split, eval_split, module, state, backend) as folder:
         if folder.was_finished:
             return folder.result()
         progress = folder.resume()
         show_start(task, backend, train_split, eval_split, loader)
+
+        def evaluate_step() -> Evaluation:
+            evaluation = evaluate(scored, eval_split, accelerator, backend)
+            folder.log_evaluation(progress.step, evaluation.metrics)
+            progress.track_best(evaluation.metrics, config)
+            return evaluation
+
         if config.keeps_best and progress.awaits_evaluation:  # the step that a run ended on may be its best
             evaluate_step()
         batches = train_split.batches(config, progress.step, progress.position)

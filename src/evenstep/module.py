@@ -97,7 +97,9 @@ def build_module(task: Task, backend: Backend, train: Split | None, held_out: Sp
     config, module, accelerator = task.config, build_on_cpu(task), backend.accelerator
     if train and accelerator.is_main_process and not isinstance(task, Pretrained):  # whose files tell
         frozen = (
-            weight.detach().float().numpy() for weight in module.parameters() if not weight.requires_grad
+            weight.detach().cpu().float().numpy()
+            for weight in module.parameters()
+            if not weight.requires_grad
         )
         module.frozen_digest = digest(list(map(digest, frozen)))
     if config.fast_paths and not (backend.fixed_shapes or config.torch_compile):

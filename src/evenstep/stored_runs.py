@@ -54,3 +54,8 @@ def stored_progress(checkpoint: Path) -> dict[str, Any]:
     with suppress(OSError, ValueError, KeyError):
         return read_versioned(checkpoint / "state.json")["progress"]
     return {}
+
+
+def newest_progress(folder: Path) -> dict[str, Any]:
+    steps = saved_steps(folder / "checkpoints")
+    return stored_progress(folder / f"checkpoints/step-{steps[0]}") if steps else {}

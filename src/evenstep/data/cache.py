@@ -8,6 +8,7 @@ import pickle
 import sys
 import tempfile
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -44,8 +45,6 @@ class Stored(Sequence):
     numbers: np.ndarray
     order: np.ndarray
     summary: dict[str, Any] = field(default_factory=dict)
-    held: BinaryIO | None = None
-    """While this is open, the entry is not removed."""
 
     def __len__(self) -> int:
         return len(self.order)
@@ -82,7 +81,7 @@ def cached(
     if key is None:
         with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as private:
             write_entries(Path(private) / "data.arrow", make)
-            return replace(replayed(read_entries(Path(private) / "data.arrow")), held=None)
+            return replayed(read_entries(Path(private) / "data.arrow"))
     path = folder / f"{key}.arrow"
     # A file lock and not a barrier: it also does the right thing for machines that share no cache.
     with FileLock(path.with_suffix(".lock")):
@@ -134,7 +133,8 @@ def read_entries(path: Path) -> Stored:
     table = datasets.table.MemoryMappedTable.from_file(str(path)).table
     numbers = [chunk.flatten().to_numpy().reshape(len(chunk), -1) for chunk in table["numbers"].chunks]
     joined = np.concatenate(numbers) if numbers else np.empty((0, 0), np.int32)
-    return Stored(table["value"], joined, np.arange(len(table)), notes["summary"], hold(path))
+    weakref.finalize(joined, hold(path).close)  # every slice of the entry refers to these numbers
+    return Stored(table["value"], joined, np.arange(len(table)), notes["summary"])
 
 
 def replayed(stored: Stored) -> Stored:

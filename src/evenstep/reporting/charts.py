@@ -48,9 +48,9 @@ def draw_charts(log: list[dict]) -> list[Chart]:
     keys = dict.fromkeys(key for entry in log for key in entry)
     charts = {"Loss": [read_curve(log, "loss"), read_curve(log, "eval_loss")]}
     for key in keys:
-        name, curve = key.removeprefix("eval_"), read_curve(log, key)
-        if name == "loss" or name in BOOKKEEPING:
+        if (name := key.removeprefix("eval_")) == "loss" or name in BOOKKEEPING:
             continue
+        curve = read_curve(log, key)
         if name == key:
             charts[TITLES.get(key, f"Training {key}")] = [curve]
         elif len(curve.points) > 1:  # One evaluation says no more than the metrics above the charts.

@@ -49,7 +49,8 @@ def code_fingerprints(task: Task) -> Fingerprints:
 def numbers_in(examples: Examples) -> Iterator[str]:
     """Not their texts, which may be paths. Fractions are rounded, since machines differ in the last bits."""
     for index in range(0, len(examples), -(-len(examples) // EXAMPLES_COMPARED)):
-        for value in examples.data[index].values():
+        data = examples.data[index]
+        for value in data.values() if isinstance(data, dict) else [data]:
             with suppress(ValueError, TypeError, RuntimeError), np.errstate(over="ignore"):
                 if not isinstance(value, str | bytes) and (array := np.asarray(value)).dtype.kind in "biuf":
                     yield digest(array.astype("<f2" if array.dtype.kind == "f" else "<i8"))

@@ -48,18 +48,17 @@ def identity(entry: dict[str, Any]) -> tuple[Any, ...]:
     return entry["step"], *entry
 
 
-def read_log(path: Path) -> list[dict[str, Any]]:
-    *lines, torn = path.read_bytes().split(b"\n") if path.exists() else [b""]  # by a kill, or else empty
-    entries = [entry_in(line) for line in lines if line.strip()]
-    if None in entries:
+def read_log(path: Path) -> list[tuple[str, dict[str, Any]]]:
+    """Each entry with its line. Only the last line can have been torn by a kill."""
+    lines = path.read_text("utf-8", errors="replace").split("\n") if path.exists() else []
+    entries = list(map(entry_in, lines))
+    if foreign := sum(bool(line.strip()) for line, entry in zip(lines[:-1], entries) if not entry):
         copy = shutil.copy(path, storage.unused_path(path.parent, "damaged-{}-log.jsonl"))
-        logger.warning(
-            f"{path} has {entries.count(None):,} line(s) that are no entry. Only {copy} keeps them."
-        )
-    return [entry for entry in (*entries, entry_in(torn)) if entry]
+        logger.warning(f"{path} has {foreign:,} line(s) that are no entry. Only {copy} keeps them.")
+    return [(line, entry) for line, entry in zip(lines, entries) if entry]
 
 
-def entry_in(line: bytes) -> dict[str, Any] | None:
+def entry_in(line: str) -> dict[str, Any] | None:
     with suppress(ValueError):
         if isinstance(entry := json.loads(line), dict) and isinstance(entry.get("step"), int):
             return entry
@@ -80,12 +79,12 @@ class Log:
         """What was logged after `step` is about to be done again, and is dropped."""
         path, self.accelerator, self.resumed_at = folder / "log.jsonl", accelerator, step
         earlier = read_log(path)
-        self.entries = [entry for entry in earlier if entry["step"] <= step]
-        storage.write_whole(path, "".join(json.dumps(entry) + "\n" for entry in self.entries))
+        self.entries = [entry for _, entry in earlier if entry["step"] <= step]
+        storage.write_whole(path, "".join(f"{line}\n" for line, entry in earlier if entry["step"] <= step))
         self.file = path.open("a", encoding="utf-8")
 
         # Weights & Biases goes on with its run. The other trackers start anew, and are sent the log.
-        self.sent = set(map(identity, earlier))
+        self.sent = {identity(entry) for _, entry in earlier}
         for events in folder.glob("trackers/*/events.out.tfevents.*"):
             events.unlink()
         accelerator.project_configuration.logging_dir = str(folder / "trackers")

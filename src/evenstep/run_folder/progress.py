@@ -2,30 +2,18 @@
 
 import logging
 import math
-import re
-from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from evenstep.config import Config
 from evenstep.data.global_batches import GlobalBatch
-from evenstep.errors import Stopped, UserError
-from evenstep.metrics.inputs import INPUTS_OF
-from evenstep.storage import saved_steps
-from evenstep.tasks.base import Task
+from evenstep.errors import Stopped
+from evenstep.run_folder.best_metric import metric_name, prefers_greater
 
 logger = logging.getLogger(__name__)
 
 MOST_SKIPPED = 5
 MOST_SKIPPED_IN_FP16 = 20  # its loss scale starts high on purpose, and halves with each overflow
-LOWER_IS_BETTER = re.compile(
-    r".*loss|perplexity|ppl|nll|.*entropy|bp[bc]|n?r?msl?e|m(ed)?ae|[sw]?mape|mase|err(ors?)?|[wct]er"
-    r"|distance|deviance|divergence|kl|brier|ece|fid"
-)
-HIGHER_IS_BETTER = re.compile(
-    r"acc(uracy)?|f1|precision|recall|.*bleu|chrf|rouge.*|pearsonr?|spearmanr?|.*auc|correlation"
-)
 
 
 @dataclass
@@ -64,12 +52,12 @@ class Progress:
                 f"Step {self.step}{' was skipped: its gradient is not finite' * bool(count)}.{cause}"
             )
 
-    def track_best(self, metrics: dict[str, float], task: Task) -> None:
+    def track_best(self, metrics: dict[str, float], config: Config) -> None:
         """Update the best step, and whether to stop early. A metric that is undefined is no improvement."""
-        config, was_last, self.awaits_evaluation = task.config, self.awaits_evaluation, False
+        was_last, self.awaits_evaluation = self.awaits_evaluation, False
         if not config.keeps_best:
             return
-        name = best_metric(task, lambda: metrics)
+        name = metric_name(config)
         value, sign = metrics.get(name, math.nan), 1 if prefers_greater(config) else -1
         if not math.isfinite(value):
             logger.warning(f"The {name} at step {self.step} is undefined, so that step can't be the best.")
@@ -83,32 +71,3 @@ class Progress:
 
     def update_stopping(self, config: Config) -> None:
         self.stopped_early = self.evaluations_since_best >= (config.early_stopping_patience or math.inf)
-
-
-def check_best_metric(task: Task, evaluate: Callable[[], dict[str, float]]) -> None:
-    """Before training. Only an evaluation shows the names that a metric such as rouge gives its scores."""
-    config = task.config
-    if config.keeps_best and not (config.resume and saved_steps(Path(str(config.output_dir), "checkpoints"))):
-        name = best_metric(task, evaluate)
-        if config.greater_is_better is None and not any(
-            is_called(name, p) for p in (LOWER_IS_BETTER, HIGHER_IS_BETTER)
-        ):
-            logger.warning(f"A greater {name} is taken to be better. If not, give --greater_is_better false.")
-
-
-def best_metric(task: Task, evaluate: Callable[[], dict[str, float]]) -> str:
-    name = task.config.metric_for_best_model.removeprefix("eval_")
-    listed = {*task.metrics, *(task.config.metrics or ())} & INPUTS_OF.keys() - {"rouge", "seqeval"}
-    if name not in ("loss", *listed) and name not in (metrics := evaluate()):
-        raise UserError(f"--metric_for_best_model must be one of {', '.join(metrics)}, not {name}.")
-    return name
-
-
-def prefers_greater(config: Config) -> bool:
-    if config.greater_is_better is None:
-        return not is_called(config.metric_for_best_model, LOWER_IS_BETTER)
-    return config.greater_is_better
-
-
-def is_called(name: str, words: re.Pattern) -> bool:
-    return any(map(words.fullmatch, re.split(r"[\W_]+", name.lower())))

@@ -42,7 +42,7 @@ from evenstep.run_folder.resuming import (
     refuse_other_run,
     warn_of_correction,
 )
-from evenstep.stored_runs import stored_progress
+from evenstep.stored_runs import newest_progress
 from evenstep.tasks.base import Task
 from evenstep.tasks.shared.model_files import ADAPTER_CONFIG
 
@@ -100,11 +100,10 @@ class RunFolder:
         folder = self.folder = make_folder(config.output_dir, config.task.rpartition(":")[2].lower())
         self.to_close.callback(lock(folder).release)
         refuse_if_taken(config, training=True)
-        earlier, saved = upgraded_summary(folder), storage.saved_steps(folder / "checkpoints")
+        earlier, progress = upgraded_summary(folder), newest_progress(folder)
         self.summary |= {"id": earlier.get("id") or uuid.uuid4().hex, "written": earlier.get("written", {})}
         had_model = earlier.get("finished") or (folder / "model").exists()
-        if saved or had_model:
-            progress = stored_progress(folder / f"checkpoints/step-{saved[0]}") if saved else {}
+        if had_model or storage.saved_steps(folder / "checkpoints"):
             refuse_other_run(config, self.summary, earlier, progress)
             if self._stays_finished(earlier, progress):
                 return folder, True, None
