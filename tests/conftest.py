@@ -2,6 +2,7 @@ import os
 import shlex
 import shutil
 import signal
+import sys
 import tempfile
 
 import pytest
@@ -31,6 +32,12 @@ def pytest_generate_tests(metafunc):
 
 def pytest_unconfigure():
     shutil.rmtree(CACHE, ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def own_import_path(monkeypatch):
+    """Loading a task file adds its folder, which the processes of later tests would inherit."""
+    monkeypatch.setattr(sys, "path", sys.path.copy())
 
 
 @pytest.fixture(scope="session")

@@ -64,6 +64,20 @@ def test_each_run_reads_the_tasks_file_and_its_neighbours_afresh(line):
     in_a_process(edit_between_runs, line)
 
 
+def run_two_folders(file):
+    other = file.parent / "other"
+    other.mkdir()
+    (other / "line.py").write_text(LINE)
+    (other / "slope.py").write_text("SLOPE = 7")
+    for task, slope in [(file, 2), (other / "line.py", 7), (file, 2)]:
+        run(task=f"{task}:Line", check=True)
+        assert slope == sys.modules["slope"].SLOPE
+
+
+def test_a_task_never_gets_the_neighbours_of_the_task_before_it(line):
+    in_a_process(run_two_folders, line)
+
+
 def give_classes(file):
     sys.path.append(str(file.parent))
     from line import Line

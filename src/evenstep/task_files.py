@@ -12,6 +12,8 @@ PREFIX = "evenstep_task_"
 importing: list[Path] = []
 neighbours: set[str] = set()
 """The modules that task files have imported from their own folders. They are read afresh too."""
+folders: set[str] = set()
+"""What was put on sys.path for the last task file. Left there, its modules would hide the next one's."""
 
 
 def import_file(path: Path) -> ModuleType:
@@ -20,8 +22,10 @@ def import_file(path: Path) -> ModuleType:
     path = path.resolve()
     while neighbours:
         sys.modules.pop(neighbours.pop(), None)
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
+    sys.path[:] = [folder for folder in sys.path if folder not in folders]
+    folders.clear()
+    folders.update({str(path.parent)} - set(sys.path))
+    sys.path.extend(folders)
     importlib.invalidate_caches()
     module = sys.modules[PREFIX + path.stem] = ModuleType(PREFIX + path.stem)
     module.__file__, before = str(path), set(sys.modules)
