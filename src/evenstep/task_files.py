@@ -24,8 +24,9 @@ def import_file(path: Path) -> ModuleType:
         sys.modules.pop(neighbours.pop(), None)
     sys.path[:] = [folder for folder in sys.path if folder not in folders]
     folders.clear()
-    folders.update({str(path.parent)} - set(sys.path))
-    sys.path.extend(folders)
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+        folders.add(str(path.parent))
     importlib.invalidate_caches()
     module = sys.modules[PREFIX + path.stem] = ModuleType(PREFIX + path.stem)
     module.__file__, before = str(path), set(sys.modules)
