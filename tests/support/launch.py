@@ -32,9 +32,13 @@ context.set_forkserver_preload(["tests.support.preloaded"])
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """A connection that has just ended keeps the system from giving its port to another test for a minute.
+
+    A server that asks for it by number still gets it.
+    """
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()):
+        server.accept()[0].close()
+        return server.getsockname()[1]
 
 
 @dataclass
