@@ -55,16 +55,16 @@ from evenstep.tasks import make_task
 def main(argv: Sequence[Any] | None = None) -> None:
     """The command line. A mistake ends the process with one message."""
     with clean_exit():
-        launch(read_config("train", argv))
+        run_job(read_config("train", argv))
 
 
 def run(**flags: Any) -> Result:
     """For a notebook or a sweep: `run(task=MyTask, batch_size=32).metrics`. A mistake raises UserError."""
     with restoring_signals(), surviving_closed_output():
-        return launch(read_keywords("train", flags))
+        return run_job(read_keywords("train", flags))
 
 
-def launch(config: Config) -> Result:
+def run_job(config: Config) -> Result:
     if config.check:
         check_task(config)
         return Result({}, None)
@@ -182,9 +182,8 @@ def train(config: Config, accelerator: Accelerator, backend: Backend) -> Result:
 
         # The last step is saved, so a failure from here on loses no training.
         evaluation = evaluate_step() if eval_split and progress.awaits_evaluation else None
-        if progress.best_step not in (None, progress.step) and folder.load_best(progress):
-            evaluation = None
-        if eval_split and evaluation is None:
+        went_back = folder.load_best(progress)  # only with --load_best_model_at_end or early stopping
+        if eval_split and (went_back or not evaluation):
             evaluation = evaluate(scored, eval_split, accelerator, backend)
         folder.finish(backend.whole(scored, scored.rebuild), evaluation)
         return folder.result()

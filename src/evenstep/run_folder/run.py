@@ -190,8 +190,9 @@ class RunFolder:
         )
 
     def load_best(self, progress: Progress) -> bool:
-        """Load the best step's weights, and named state such as an EMA. False if they are damaged."""
-        best = progress.best_step or 0
+        """Load an earlier step that was the best, with named state such as an EMA. True if it did."""
+        if (best := progress.best_step) is None or best == progress.step:
+            return False
 
         def is_whole() -> bool:
             try:
