@@ -24,7 +24,8 @@ export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-300}
 stopping=
 trap 'stopping=1; pkill -USR1 -P "$(cat "$LAUNCHER_PID")"' USR1
 
-srun --kill-on-bad-exit bash -c '
+# In some versions of Slurm, srun doesn't inherit --cpus-per-task.
+srun --kill-on-bad-exit --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" bash -c '
     [ "$SLURM_NODEID" = 0 ] && echo $$ > "$0"
     exec accelerate launch --machine_rank "$SLURM_NODEID" "$@"' "$LAUNCHER_PID" \
     --config_file accelerate_configs/multi_node.yaml \

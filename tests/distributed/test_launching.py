@@ -1,9 +1,11 @@
 """The real launchers, with the files in accelerate_configs/."""
 
 import os
+import re
 import signal
 import sys
 from functools import partial
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -12,6 +14,7 @@ from accelerate import Accelerator
 from accelerate.commands.config.config_args import load_config_from_file
 
 from evenstep.config import Config
+from evenstep.distributed import launching
 from evenstep.distributed.launching import Launch
 from evenstep.storage import saved_steps
 from tests.support import faults
@@ -164,6 +167,7 @@ def print_tf32_of_two_jobs():
         with Launch(Config(tf32=tf32)) as launch:
             launch.backend_for(Accelerator(cpu=True))
             print(torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32)
+            assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_tf32_is_used_only_when_asked_for_also_in_convolutions():
@@ -183,3 +187,15 @@ def test_the_process_of_a_gpu_gets_its_share_of_the_cores_to_build_and_probe_wit
     ]
     run = Group(print_threads_beside_a_gpu, hooks=hooks, env={"LOCAL_WORLD_SIZE": 2}).wait().ok()
     assert run.output.split() == ["pretend", "2"]
+
+
+@pytest.mark.parametrize(
+    ("precision", "has_bf16", "advice"),
+    [("bf16", False, "fp16"), ("no", True, "bf16"), ("bf16", True, None), ("no", False, None)],
+)
+def test_a_gpu_is_told_the_precision_that_suits_it(monkeypatch, precision, has_bf16, advice):
+    said = []
+    monkeypatch.setattr(launching, "logger", SimpleNamespace(info=said.append, warning=said.append))
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: has_bf16)
+    launching.advise_on_precision(precision, tf32=False)
+    assert re.findall(r"--mixed_precision (\w+)", " ".join(said)) == ([advice] if advice else [])

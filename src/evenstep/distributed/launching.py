@@ -49,6 +49,8 @@ class Launch:
         divide_cores()
         if self.on_cpu:
             keep_freed_memory()
+        # On an H100 or later, torch would prefer cuDNN's attention, which takes long to plan each new shape.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         with warnings.catch_warnings(action="ignore"):  # torch 2.9 asks for settings that 2.8 lacks
             torch.backends.cudnn.allow_tf32 = self.config.tf32  # convolutions have it on by default
             if self.config.tf32:
@@ -81,6 +83,8 @@ class Launch:
 
             kind = Xla
         backend = kind(accelerator, config, self.precision if self.on_xla else accelerator.mixed_precision)
+        if accelerator.device.type == "cuda":
+            advise_on_precision(backend.precision, config.tf32)
         if config.balance == "speed" and backend.lockstep:
             raise UserError(
                 f"--balance speed can't work under {kind.name}, whose processes run every layer together. "
@@ -158,6 +162,14 @@ def refuse_substitutes(accelerator: Accelerator) -> None:
             )
         if not accelerator.is_fsdp2:
             raise UserError("FSDP1 is refused. Set fsdp_version: 2, as in accelerate_configs/fsdp.yaml.")
+
+
+def advise_on_precision(precision: str, tf32: bool) -> None:
+    has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    if precision == "bf16" and not has_bf16:
+        logger.warning("This GPU only emulates bf16, which is slow. Use --mixed_precision fp16.")
+    elif precision == "no" and has_bf16 and not tf32:
+        logger.info("This GPU is much faster with --mixed_precision bf16, which rounds more than float32.")
 
 
 def warn_of_unused_gpus(accelerator: Accelerator) -> None:
