@@ -19,8 +19,7 @@ from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
 from evenstep.config import Config
-from evenstep.data.global_batches import batches_by_length
-from evenstep.data.limits import virtual_devices
+from evenstep.data.limits import evaluation_batches
 from evenstep.data.micro_batches import Loader, Share
 from evenstep.data.splits import Split, load_eval_split
 from evenstep.distributed.backend import Backend
@@ -37,21 +36,19 @@ from evenstep.run_folder.rescoring import check_model_of_run, check_rows_of_run
 from evenstep.run_folder.results import Result, write_results
 from evenstep.tasks import make_task
 
-EXAMPLES_PER_GATHER = 256  # on each process
-
 
 def main(argv: Sequence[Any] | None = None) -> None:
     """The command line. A mistake ends the process with one message."""
     with clean_exit():
-        launch(read_config("eval", argv))
+        run_job(read_config("eval", argv))
 
 
 def run(**flags: Any) -> Result:
     """For a notebook: `run(model=folder, eval_data="new.csv").metrics`. A mistake raises UserError."""
-    return launch(read_keywords("eval", flags))
+    return run_job(read_keywords("eval", flags))
 
 
-def launch(config: Config) -> Result:
+def run_job(config: Config) -> Result:
     with Launch(config) as job:
         accelerator = Accelerator(
             cpu=job.on_cpu, mixed_precision=job.mixed_precision, kwargs_handlers=[job.timeout]
@@ -83,9 +80,7 @@ def evaluate_and_save(config: Config, accelerator: Accelerator, backend: Backend
 def evaluate(module: TaskModule, split: Split, accelerator: Accelerator, backend: Backend) -> Evaluation:
     """All processes get the metrics. Only the main one gets the predictions."""
     task, evaluation = module.task, Evaluation(module.task, split)
-    in_groups = virtual_devices(task, training=False)  # as in training, for a loss that couples examples
-    size = task.config.batch_size if in_groups else EXAMPLES_PER_GATHER * accelerator.num_processes
-    batches = batches_by_length(split.examples, size)
+    batches = evaluation_batches(task, split, accelerator.num_processes)  # longest examples first
     with (
         # The module itself, not DDP's wrapper. On a TPU, a task that generates gets a copy on the host.
         backend.evaluating(module, module.rebuild, task.generates) as model,

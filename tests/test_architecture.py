@@ -32,7 +32,7 @@ LAYERS = [
     {"readers", "stored_runs"},
     {"distributed", "metrics", "storage", "task_files", "trainer_flags"},
     {"planning", "fast", "config", "errors", "samples"},
-    {"layers"},
+    {"layers", "ladder"},
 ]
 
 
@@ -89,7 +89,8 @@ def test_the_benchmarks_use_the_tests_support_and_not_the_other_way_round():
 
 
 def test_the_planner_is_pure():
-    assert IMPORTS["planning"] <= {"heapq", "math", "bisect", "collections.abc", "dataclasses", "itertools"}
+    standard = {"heapq", "math", "bisect", "collections.abc", "dataclasses", "itertools", "typing"}
+    assert IMPORTS["planning"] | IMPORTS["ladder"] <= standard | {"evenstep.ladder"}
 
 
 def test_tasks_know_nothing_of_processes():
@@ -142,7 +143,7 @@ def test_no_two_files_classes_or_functions_share_a_name():
     assert {name for name, count in counts.items() if count > 1} == {
         "main",
         "run",
-        "launch",
+        "run_job",
         "__init__.py",
         "__getattr__",
     }

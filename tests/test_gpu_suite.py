@@ -19,4 +19,4 @@ def test_it_passes_on_the_cpu_and_ends_with_its_table():
     one_job = "ARGS=-k 'causal-lm or adapters or packing or not (every_task or 16_bits or fast_path)'"
     table = shell(*MAKE, "ON=cpu", one_job, env={"OMP_NUM_THREADS": "1"}).ok().output.split("|---|---|\n")[1]
     rows = [line for line in table.splitlines() if line.startswith("|")]
-    assert len(rows) == 9 and all("passed" in row for row in rows) and "a toy GPT-2" in table
+    assert len(rows) == 11 and all("passed" in row for row in rows) and "a toy GPT-2" in table

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from evenstep.planning import Planner, Shapes, micro_batch_overhead
+from evenstep.ladder import Ladder, deal, widest
+from evenstep.planning import Planner, micro_batch_overhead
 
 
 def random_case(rng):
@@ -22,8 +23,10 @@ def random_case(rng):
         lockstep=rng.random() < 0.3,
     )
     speeds = [rng.uniform(0.05, 3) for _ in range(planner.processes)] if rng.random() < 0.5 else None
-    if rng.random() < 0.2:
-        planner.shapes = Shapes.choose(lengths, max(lengths), rng.randint(1, 8), planner.processes)
+    if rng.random() < 0.3:
+        rungs = tuple(sorted(rng.randint(1, 3 * longest) for _ in range(3)))
+        kind = rng.choice([{"budget": planner.max_tokens}, {"sequences": rng.randint(1, 3)}])
+        planner.ladder = Ladder(rng.randint(1, 8), max(lengths), rungs=rungs, **kind)
     return lengths, planner, [planner.plan(lengths, process, speeds) for process in range(planner.processes)]
 
 
@@ -35,17 +38,19 @@ def test_every_example_is_used_once_within_the_limits(seed):
         cuts = [cut for plan in plans for cut in plan]
         assert sorted(member for cut in cuts for member in cut.members) == list(range(len(lengths)))
         assert all(plans) and all(cut.size >= max(1, len(cut.members)) for cut in cuts)
-        if planner.lockstep or planner.shapes:
-            assert len({len(plan) for plan in plans}) == 1
+        if planner.lockstep or planner.ladder:
+            assert len({tuple(cut.shape for cut in plan) for plan in plans}) == 1
         for cut in cuts:
             own = [lengths[member] for member in cut.members]
-            if planner.shapes:
-                assert cut.size == planner.shapes.size and cut.length in planner.shapes.lengths
-                assert max(own, default=0) <= cut.length
+            if planner.ladder:
+                assert cut.size == cut.shape.size and max(own, default=0) <= cut.shape.length
+                assert cut.size == 1 or cut.size * cut.shape.length <= planner.ladder.budget
+                filled = own + (own[-1:] or [min(lengths)]) * (cut.size - len(own))
+                assert widest(deal(filled, cut.shape.computed[0]), filled) <= cut.shape.computed[1]
             else:
                 assert len(own) <= planner.max_examples
                 assert len(own) <= 1 or planner.tokens(own) <= planner.max_tokens
-        if not (planner.lockstep or planner.shapes):
+        if not (planner.lockstep or planner.ladder):
             for plan in plans:
                 tokens = [planner.tokens([lengths[member] for member in cut.members]) for cut in plan]
                 assert tokens[-1] == min(tokens)
@@ -57,7 +62,9 @@ def test_virtual_groups_are_the_same_on_any_number_of_processes_and_kinds_stay_a
     for _ in range(100):
         lengths, planner, _ = random_case(rng)
         planner.virtual_devices = devices = rng.choice([None, 1, 4, 9])
-        kinds = None if planner.shapes or rng.random() < 0.5 else [length % 3 for length in lengths]
+        if planner.ladder and devices:
+            planner.ladder = replace(planner.ladder, size=math.ceil(len(lengths) / devices), budget=math.inf)
+        kinds = None if planner.ladder or rng.random() < 0.5 else [length % 3 for length in lengths]
         plans = [planner.plan(lengths, process, kinds=kinds) for process in range(planner.processes)]
         groups = sorted(cut.members for plan in plans for cut in plan if cut.members)
         assert sorted(sum(groups, [])) == list(range(len(lengths))) and all(plans)
@@ -107,8 +114,3 @@ def test_a_small_batch_is_cut_on_a_cpu_and_not_on_a_gpu():
         d: Planner(overhead=micro_batch_overhead(d, 67e6, 43e6)).plan(lengths, 0) for d in ("cpu", "cuda")
     }
     assert (len(plans["cpu"]), len(plans["cuda"])) == (2, 1)
-
-
-def test_a_second_shape_is_allowed_only_if_it_will_be_used_often():
-    assert Shapes.choose([20] * 999 + [500], 500, size=8, processes=1).lengths == (24, 500)
-    assert Shapes.choose([20, 500] * 500, 500, size=8, processes=1).lengths == (500,)

@@ -24,6 +24,7 @@ from evenstep.fast.frozen import computing_in_float32
 from evenstep.layers import batch_norms, normalize_any_batch, set_dropout
 from evenstep.storage import digest, model_source
 from evenstep.tasks.base import Batch, Conditions, Task
+from evenstep.tasks.shared.overriding import overrides
 from evenstep.tasks.shared.pretrained import Pretrained
 
 Losses = dict[str, Tensor]
@@ -102,9 +103,11 @@ def build_module(task: Task, backend: Backend, train: Split | None, held_out: Sp
             if not weight.requires_grad
         )
         module.frozen_digest = digest(list(map(digest, frozen)))
-    if config.fast_paths and not (backend.fixed_shapes or config.torch_compile):
+    fits_shapes = not backend.fixed_shapes or overrides(task, "fit_fast_paths")
+    if config.fast_paths and fits_shapes and not config.torch_compile:
         recomputes = config.gradient_checkpointing or is_on("FSDP_ACTIVATION_CHECKPOINTING")
-        add_fast_paths(module, Conditions(accelerator.device.type == "cpu", recomputes))
+        device = accelerator.device
+        add_fast_paths(module, Conditions(device.type == "cpu", recomputes, backend.fixed_shapes, device))
     if not (backend.sharded or backend.fixed_shapes):  # else the model may not fit, or each shape compiles
         module.to(accelerator.device)
     dependence = find_dependence(module, train, held_out)  # which may turn packing off

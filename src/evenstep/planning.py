@@ -12,7 +12,11 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
+from evenstep.ladder import Ladder, Shape
+
 MOST_BOUNDARIES = 96  # places tried for a cut; the search is quadratic in them
+# For each weight, and for the launches. Only the CPU's are measured. A TPU launches a whole graph at once.
+OVERHEADS = {"cpu": (40, 5e7), "cuda": (200, 2e11), "xla": (200, 5e9), "tpu": (200, 5e9)}
 
 Kinds = Sequence[Hashable] | None
 """If given, only examples of one kind share a micro-batch."""
@@ -28,31 +32,8 @@ class Cut:
     size: int
     """Examples to run: the members, then filler."""
 
-    length: int | None = None
-    """The length to pad to, where shapes are fixed."""
-
-
-@dataclass(frozen=True)
-class Shapes:
-    """The few micro-batch shapes allowed where each new one costs a compilation."""
-
-    size: int
-    lengths: tuple[int, ...]
-
-    @staticmethod
-    def choose(lengths: Sequence[int], longest: int, size: int, processes: int) -> "Shapes":
-        """The longest length, and the shorter one that saves the most padding, if one is often enough."""
-        ordered = sorted(lengths)
-
-        def saving(length: int) -> float:
-            chance_to_fit = (bisect_right(ordered, length) / len(ordered)) ** (size * processes)
-            return chance_to_fit * (longest - length) if chance_to_fit >= 0.25 else 0.0
-
-        short = max(range(8, longest, 8), key=saving, default=longest)
-        return Shapes(size, (short, longest) if saving(short) > 0.1 * longest else (longest,))
-
-    def length_for(self, longest: int) -> int:
-        return next((allowed for allowed in self.lengths if allowed >= longest), longest)
+    shape: Shape | None = None
+    """Where shapes are fixed."""
 
 
 def by_kind(members: Sequence[int], kinds: Kinds) -> list[list[int]]:
@@ -68,7 +49,7 @@ def micro_batch_overhead(device: str, all_weights: int, multiplied_weights: int)
     It touches every weight and its gradient once, embeddings included, and launches every kernel again,
     while a token pays only for the weights that it is multiplied by.
     """
-    per_weight, launches = (40, 5e7) if device == "cpu" else (200, 2e11)
+    per_weight, launches = OVERHEADS.get(device, OVERHEADS["cuda"])
     return (per_weight * all_weights + launches) / max(multiplied_weights, 1)
 
 
@@ -86,7 +67,9 @@ class Planner:
     lockstep: bool = False
     """Whether all processes must run the same number of micro-batches."""
 
-    shapes: Shapes | None = None
+    ladder: Ladder | None = None
+    """The shapes that are allowed, where each new one costs a compilation."""
+
     virtual_devices: int | None = None
 
     def plan(
@@ -95,8 +78,11 @@ class Planner:
         """This process's micro-batches: at least one and, where there is a choice, the smallest last."""
         if self.virtual_devices:
             return self._plan_virtually(self.virtual_devices, lengths, process, kinds)
+        if self.ladder:
+            passes = self.ladder.passes(lengths, self.processes)
+            return [Cut(groups[process], shape.size, shape) for shape, groups in passes]
         order = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
-        if self.shapes or self.lockstep:
+        if self.lockstep:
             return self._plan_in_lockstep(order, lengths, process, kinds)
         split = self._split_greedily if self.packed else self._split_by_length
         shares = split([lengths[i] for i in order], speeds or [1.0] * self.processes)
@@ -121,23 +107,18 @@ class Planner:
         passes = math.ceil(len(groups) / self.processes) if self.lockstep else max(len(own), 1)
         own += [[]] * (passes - len(own))
         own.reverse()  # so that group 0, whose BatchNorm statistics are kept, is the main process's last
-        if self.shapes:
-            return [Cut(members, self.shapes.size, self.shapes.length_for(max(lengths))) for members in own]
+        if self.ladder:
+            shape = self.ladder.shape_for(groups, lengths)
+            return [Cut(members, shape.size, shape) for members in own]
         return [Cut(members, max(len(members), 1)) for members in own]
 
     def _plan_in_lockstep(
         self, order: list[int], lengths: Sequence[int], process: int, kinds: Kinds
     ) -> list[Cut]:
         """Group the whole batch, and split each group among the processes, so that all run as many passes."""
-        if self.shapes is None:
-            groups = [g for part in by_kind(order, kinds) for g in self._group(part, lengths, self.processes)]
-            own = [group[process :: self.processes] for group in groups]
-            return [Cut(members, max(len(members), 1)) for members in own]
-        cuts, per_pass = [], self.shapes.size * self.processes
-        for start in range(0, len(order), per_pass):
-            members = order[start + process : start + per_pass : self.processes]
-            cuts.append(Cut(members, self.shapes.size, self.shapes.length_for(lengths[order[start]])))
-        return cuts
+        groups = [g for part in by_kind(order, kinds) for g in self._group(part, lengths, self.processes)]
+        own = [group[process :: self.processes] for group in groups]
+        return [Cut(members, max(len(members), 1)) for members in own]
 
     def _split_greedily(self, lengths: list[int], speeds: Sequence[float]) -> list[Sequence[int]]:
         """Without padding only the sums matter: give each example to the process that is free first."""

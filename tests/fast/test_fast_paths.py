@@ -82,31 +82,27 @@ def test_long_examples_attend_one_by_one_also_with_checkpointing_and_shards(tiny
         run = train(tmp_path / name, *flags, "--gradient_checkpointing", processes=2, hooks=hooks)
         assert_same_run(run, plain)
 
-    model, lengths = build("gpt2", "CausalLM"), [60, 50]
-    packing = probe_packing(model, 64, causal=True, on_cpu=True)
-    with torch.profiler.profile(record_shapes=True) as profile:
-        packing.run(model, {"input_ids": torch.full((2, 60), 5)}, packing.indices(lengths, 60))
-    calls = [event for event in profile.events() if event.name == "aten::scaled_dot_product_attention"]
-    assert [call.input_shapes[0][2] for call in calls] == lengths * 2
 
-
-def test_packing_leaves_little_padding():
+def test_packing_leaves_little_padding_and_off_the_cpu_few_shapes():
     rng = random.Random(0)
-    batches = [[rng.randint(3, 60) for _ in range(32)] for _ in range(20)]
-    layout = Packing(causal=False, first_position=0, on_cpu=False).indices
-    assert sum(layout(lengths, 60)["take"].numel() for lengths in batches) < 1.05 * sum(map(sum, batches))
+    batches = [[rng.randint(3, 60) for _ in range(32)] for _ in range(200)]
+    for on_cpu, most_padding in ((True, 1.05), (False, 1.1)):
+        layout = Packing(causal=False, first_position=0, on_cpu=on_cpu).indices
+        shapes = [layout(lengths, 60)["take"].shape for lengths in batches]
+        assert sum(shape.numel() for shape in shapes) < most_padding * sum(map(sum, batches))
+    assert len(set(shapes)) < 20
 
 
 @pytest.mark.parametrize(
     ("bias", "frozen", "tokens"), [(False, False, 23), (True, False, 23), (False, True, 23), (True, False, 0)]
 )
-@pytest.mark.parametrize("block", [12, 60, 10**6], ids=["many blocks", "few blocks", "one block"])
-def test_the_chunked_head_matches_cross_entropy(monkeypatch, bias, frozen, tokens, block):
-    monkeypatch.setattr(lm_head, "LOGITS_IN_A_BLOCK", block)
-    monkeypatch.setattr(lm_head, "LOGITS_IN_A_CHUNK", 200)
+@pytest.mark.parametrize("chunk", [200, 10**6], ids=["three chunks", "one chunk"])
+def test_the_chunked_head_matches_cross_entropy(monkeypatch, bias, frozen, tokens, chunk):
+    monkeypatch.setattr(lm_head, "LOGITS_IN_A_CHUNK", chunk)
     torch.manual_seed(0)
     head = torch.nn.Linear(8, 50, bias=bias).requires_grad_(not frozen)
     hidden, targets = (torch.randn(tokens, 8) * 30).requires_grad_(), torch.randint(50, (tokens,))
+    targets[20:] = -100
     wanted = [hidden, *(weight for weight in head.parameters() if not frozen)]
     results = [
         (losses, torch.autograd.grad((losses * 0.3).sum(), wanted))
@@ -119,22 +115,6 @@ def test_the_chunked_head_matches_cross_entropy(monkeypatch, bias, frozen, token
     with torch.no_grad():
         evaluated = lm_head.token_losses(hidden, head, targets)
     torch.testing.assert_close(evaluated, results[1][0], atol=1e-5, rtol=1e-5)
-
-
-def test_blocks_of_the_vocabulary_lose_no_precision_in_bf16(monkeypatch):
-    torch.manual_seed(0)
-    head, hidden = torch.nn.Linear(8, 500), torch.randn(23, 8, requires_grad=True)
-    targets = torch.randint(500, (23,))
-
-    def error(block):
-        monkeypatch.setattr(lm_head, "LOGITS_IN_A_BLOCK", block)
-        with torch.autocast("cpu", dtype=torch.bfloat16):
-            loss = lm_head.token_losses(hidden, head, targets).sum()
-        exact = functional.cross_entropy(head(hidden), targets, reduction="sum")
-        ours, right = (torch.autograd.grad(one, [hidden, head.weight]) for one in (loss, exact))
-        return max(((a - b).norm() / b.norm()).item() for a, b in zip(ours, right))
-
-    assert error(100) < 1.5 * error(10**6) < 0.02
 
 
 def test_the_heads_gradient_does_not_overflow_in_fp16():

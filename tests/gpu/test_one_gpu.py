@@ -15,9 +15,11 @@ from tests.support.jobs import (
     assert_same_run,
     assert_same_steps,
     make_tokenizer,
+    needs,
     write_rows,
 )
 from tests.support.memory import Meter
+from tests.support.tiny_models import tiny_model
 
 SHORT = (*EXACT, "--batch_size", 5, "--max_steps", 4)
 
@@ -54,6 +56,48 @@ def test_a_fast_path_matches_the_plain_one(tiny, run, name):
     fast, plain = run("fast", *flags), run("plain", *flags, "--fast_paths", "false")
     assert_same_run(fast, plain)
     assert "packed without padding" in fast.output and "grouped by length" in plain.output
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_varlen_attention_matches_the_mask(run, device, tmp_path, record_property, kind):
+    """Packed rows in bf16, with varlen attention where the GPU has it, against padded rows."""
+    heads = {"num_key_value_heads": 2} if kind == "llama" else {}
+    for part in (tiny_model("causal-lm", kind, **heads), make_tokenizer()):
+        part.save_pretrained(tmp_path / "model")
+    rows = write_rows(
+        tmp_path / "rows.jsonl", [{"text": "sun rain hill " * (1 + n * n % 37)} for n in range(16)]
+    )
+    flags = ["--task", needs("causal-lm"), "--model", tmp_path / "model", "--train_data", rows, *EXACT]
+    flags += ["--max_steps", 1, "--mixed_precision", "bf16"]
+    fast, plain = run("fast", *flags), run("plain", *flags, "--fast_paths", "false")
+    for key in ("loss", "grad_norm"):
+        assert fast.steps[0][key] == pytest.approx(plain.steps[0][key], rel=0.02)
+    has_kernel = (
+        device == "cuda" and torch.cuda.get_device_capability() >= (8, 0) and torch.__version__ >= "2.13"
+    )
+    assert not has_kernel or "packing, varlen attention" in fast.output
+    record_property("figure", f"{kind} {'with' if 'packing, varlen' in fast.output else 'without'} it")
+
+
+def test_attention_takes_neither_cudnn_nor_the_quadratic_kernel(run, tmp_path):
+    """Attention's kernel, for grouped keys with no mask, in float32 and in bf16."""
+    for part in (tiny_model("causal-lm", "llama", num_key_value_heads=2), make_tokenizer()):
+        part.save_pretrained(tmp_path / "model")
+    flags = [
+        "--task",
+        needs("causal-lm"),
+        "--model",
+        tmp_path / "model",
+        "--block_size",
+        128,
+        "--max_steps",
+        1,
+    ]
+    for precision in ("no", "bf16"):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            run(precision, *flags, "--mixed_precision", precision)
+        kernels = {event.name for event in profile.events() if "::_scaled_dot_product" in event.name}
+        assert kernels and not any("cudnn" in name or "math" in name for name in kernels), kernels
 
 
 def test_recomputed_layers_draw_the_same_dropout(tiny, run):

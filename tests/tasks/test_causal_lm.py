@@ -22,6 +22,21 @@ def test_a_long_document_loses_no_target(tiny, tmp_path):
     assert run.predictions[0]["loss"] == pytest.approx(total / 16, rel=1e-5)
 
 
+@pytest.mark.parametrize("model", ["gpt2", "google/bert_uncased_L-2_H-128_A-2", "in Python"])
+def test_texts_get_the_tokens_of_the_tokenizers_own_call(tiny, model):
+    task = make_task(read_config("train", map(str, tiny.job("language-model"))))
+    if model != "gpt2":
+        load = transformers.AutoTokenizer.from_pretrained
+        task.tokenizer = load(model) if "/" in model else transformers.ByT5Tokenizer()
+    texts = ["sun rain hill road boat tree bird", ("sun rain </s>", "hill road boat tree"), "[SEP] é", " "]
+    for limit in (6, None, 8):
+        task.tokenizer(["sun", "sun rain"], padding=True)  # which leaves its settings in the backend
+        ours = task.tokenize_texts(texts, limit)
+        assert ours == task.tokenizer(
+            texts, truncation=bool(limit), max_length=limit, return_attention_mask=False
+        )
+
+
 def test_blocks_of_the_joined_corpus_are_the_rows(tiny):
     task = make_task(read_config("train", map(str, [*tiny.job("causal-lm"), "--block_size", 4])))
     blocks = task.regroup([{"text": "sun rain"}, {"text": "hill road boat tree bird lamp"}])

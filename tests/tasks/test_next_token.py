@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional
 
 from evenstep.flags import read_config
+from evenstep.ladder import Shape
 from evenstep.tasks import make_task
 from evenstep.tasks.base import Conditions
 from tests.support.tasks import LanguageModel
@@ -25,6 +26,21 @@ def test_the_built_in_language_models_get_the_chunked_head(tiny, name):
     model.get_output_embeddings().register_forward_hook(lambda *_: pytest.fail("whole logits were made"))
     task = pickle.loads(pickle.dumps(task))  # as for a loader worker on macOS or Windows
     assert task.loss(task.forward(model, batch), batch).shape == (1,)
+
+
+def test_in_a_fixed_shape_filler_has_no_targets_and_unequal_weights_are_refused_a_pass_later(tiny):
+    task = make_task(read_config("train", map(str, tiny.job("language-model"))))
+    model = task.build_model().eval()
+    task.speed_up(model, Conditions(on_cpu=False, fixed_shapes=True))
+    examples = [{"input_ids": ids} for ids in ([7, 8, 9, 10], [9, 7], [9, 7])]
+    batch = task.fit_fast_paths(task.collate(examples, 8), Shape(3, 8, (1, 16)), real=2)
+    assert batch["packed"]["take"].shape == (1, 16) and batch["predicting"].shape == (16,)
+    for weights in ([2.0, 2.0, 0.0], [2.0, 1.0, 0.0]):
+        losses = task.loss(task.forward(model, batch), batch)
+        (losses * torch.tensor(weights)).sum().backward()
+        assert (losses > 0).tolist() == [True, True, False]
+    with pytest.raises(RuntimeError, match="--fast_paths false"):
+        task.forward(model, batch)
 
 
 class RareToken(LanguageModel):

@@ -79,8 +79,7 @@ def test_200_steps_of_uneven_text_take_few_compiles_and_checkpoints_move_both_wa
         *tiny.job("language-model"),
         "--train_data",
         write_rows(tmp_path / "rows.jsonl", rows),
-        "--max_steps",
-        200,
+        *("--max_steps", 200, "--batch_size", 16),
     ]
     moving = [
         *tiny.job("language-model"),
@@ -104,7 +103,8 @@ def test_200_steps_of_uneven_text_take_few_compiles_and_checkpoints_move_both_wa
 
     counts = [line["compiles"] for line in runs["long"].steps]
     assert len(counts) == 200 and counts[-1] <= 12 and counts[99] == counts[-1], counts
-    assert len({line["padded_tokens"] for line in runs["long"].steps}) == 2
+    tokens, computed = (sum(line[key] for line in runs["long"].steps) for key in ("tokens", "padded_tokens"))
+    assert tokens > 0.75 * computed and "examples packed into" in runs["long"].output
     whole = train(tmp_path / "whole", *moving).ok()
     assert_same_steps(runs["moving"], whole)
     # Back to the CPU, from the checkpoint that XLA wrote at step 4.
@@ -166,6 +166,21 @@ def test_virtual_devices_give_the_same_run_on_one_replica_and_on_three(tiny, tmp
     assert "filler enters BatchNorm's statistics" in one["pictures"].output
     plain = train(tmp_path / "plain", *jobs["language-model"][1:], "--dropout", 0).ok()
     assert one["language-model"].steps[0]["loss"] != pytest.approx(plain.steps[0]["loss"], rel=1e-3)
+
+
+def test_packed_shapes_with_filler_match_the_plain_path_on_the_cpu(tiny, tmp_path):
+    rows = [
+        {"text": "sun rain " * (25 if n % 9 == 0 else 1 + n % 4), "label": "ab"[n % 2]} for n in range(43)
+    ]
+    data = write_rows(tmp_path / "rows.jsonl", rows)
+    flags = [*EXACT, "--train_data", data, "--eval_data", data, "--batch_size", 17, "--max_steps", 3]
+    names = {"language-model", "text-classification"} & {"language-model", *BUILT_IN}
+    jobs = {name: [*tiny.job(name), *flags] for name in names}
+    runs = on_xla(tmp_path, {name: ["train", *job] for name, job in jobs.items()}, replicas=2)
+    for name, job in jobs.items():
+        assert_same_run(runs[name], train(tmp_path / f"cpu-{name}", *job, "--fast_paths", "false").ok())
+    assert runs[name].output.count("9 examples packed into") == len(jobs)
+    assert "packing, the chunked head" in runs[name].output
 
 
 def test_a_process_with_several_devices_is_refused():

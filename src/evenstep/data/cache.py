@@ -1,5 +1,6 @@
 """Rows and examples on disk, in `datasets`' cache: made by one process, memory-mapped by all."""
 
+import gc
 import io
 import json
 import logging
@@ -54,6 +55,9 @@ class Stored(Sequence):
             return replace(self, order=self.order[index])
         return pickle.loads(self.values[int(self.order[index])].as_py())
 
+    def __iter__(self) -> Iterator[Any]:
+        return (pickle.loads(self.values[place].as_py()) for place in self.order.tolist())
+
 
 def cache_folder() -> Path:
     folder = Path(datasets.config.HF_DATASETS_CACHE) / "evenstep"
@@ -100,6 +104,7 @@ def write_entries(path: Path, make: Callable[[dict[str, Any]], Iterable[Entry]])
     schema = pa.schema({"value": pa.large_binary(), "numbers": pa.list_(pa.int32())})
     summary: dict[str, Any] = {}
     with (
+        sparing_old_objects(),
         collecting_messages() as records,
         written_aside(path) as partial,
         pa.OSFile(str(partial), "wb") as file,
@@ -110,6 +115,16 @@ def write_entries(path: Path, make: Callable[[dict[str, Any]], Iterable[Entry]])
             writer.write_batch(pa.record_batch(columns, schema=schema))
     summary["messages"] = [(record.levelno, record.getMessage()) for record in records]
     write_json(path.with_suffix(".json"), {"summary": summary, "checksum": checksum(path)})
+
+
+@contextmanager
+def sparing_old_objects() -> Iterator[None]:
+    """Or the garbage collector would walk all of torch and transformers again for every few chunks."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 class Compact(pickle.Pickler):

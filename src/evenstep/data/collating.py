@@ -19,6 +19,7 @@ from evenstep.distributed.process import local_processes
 from evenstep.distributed.signals import obey_only_parent
 from evenstep.errors import UserError
 from evenstep.fast.host import usable_cores
+from evenstep.ladder import Shape
 from evenstep.task_files import PREFIX
 from evenstep.tasks import task_class
 from evenstep.tasks.base import Data, Task, seed_host
@@ -105,7 +106,7 @@ class Collator(Dataset):
         except StopIteration as error:
             raise RuntimeError("The task raised StopIteration, which is not the end of the data.") from error
 
-    def collate(self, micro: MicroBatch, examples: list[tuple[Data, Any]], length: int | None) -> MicroBatch:
+    def collate(self, micro: MicroBatch, examples: list[tuple[Data, Any]], shape: Shape | None) -> MicroBatch:
         """In training, an example comes with the key of its random numbers: seed, epoch and id."""
         if key := examples[0][1]:
             seed_host(key)
@@ -116,7 +117,10 @@ class Collator(Dataset):
         if overrides(self.task, "count_targets"):
             micro = micro._replace(targets=[self.task.count_targets(data) for data in loaded])
         # Filler is a copy of a real example, so that a task never has to tell the difference.
-        inputs = self.task.collate(loaded + loaded[-1:] * (len(micro.ids) - len(loaded)), length)
+        filled = loaded + loaded[-1:] * (len(micro.ids) - len(loaded))
+        inputs = self.task.collate(filled, shape.length if shape else None)
+        if shape:
+            inputs = self.task.fit_fast_paths(inputs, shape, len(micro.members))
         return micro._replace(inputs=inputs, tokens=self.task.packed_size(inputs) or micro.tokens)
 
 

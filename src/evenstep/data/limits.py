@@ -1,18 +1,25 @@
 """How large a micro-batch may be, for a task and its model on a device."""
 
 import math
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import islice
 
 from torch import nn
 
+from evenstep.data.global_batches import GlobalBatch, batches_by_length, global_batches
 from evenstep.data.splits import Split
 from evenstep.distributed.backend import Backend
 from evenstep.distributed.gathering import from_everyone
-from evenstep.planning import Planner, Shapes, micro_batch_overhead
+from evenstep.ladder import Ladder, Rungs, Shape, choose_ladder, evenly
+from evenstep.planning import Planner, micro_batch_overhead
 from evenstep.tasks.base import Task
 
 MAX_EVAL_EXAMPLES = 256
 MAX_GENERATING_EXAMPLES = 64
 MAX_TOKENS = 16384  # enough to keep any device busy
+BATCHES_TRIED, EXAMPLES_TRIED = 400, 30_000  # at most, to choose fixed shapes
+PACKED_LENGTH = 2  # of a fixed shape's sequences, at most and on average, in longest examples
 
 
 def make_planner(task: Task, model: nn.Module, split: Split, backend: Backend, training: bool) -> Planner:
@@ -27,10 +34,11 @@ def make_planner(task: Task, model: nn.Module, split: Split, backend: Backend, t
         most = 1
     longest = max(int(split.examples.lengths.max(initial=1)), (split.stream and task.max_length) or 1)
     if device == "cpu":
-        max_tokens = tokens_on_a_cpu(longest, training, task.generates)
+        max_tokens = tokens_on_a_cpu(task, longest, training)
     else:
+        attended = longest * (PACKED_LENGTH if backend.fixed_shapes and task.packs and training else 1)
         max_tokens = (
-            math.inf if config.max_micro_batch_size else tokens_that_fit(model, longest, backend, training)
+            math.inf if config.max_micro_batch_size else tokens_that_fit(model, attended, backend, training)
         )
     planner = Planner(
         processes,
@@ -42,12 +50,47 @@ def make_planner(task: Task, model: nn.Module, split: Split, backend: Backend, t
         virtual_devices=virtual_devices(task, training),
     )
     if compiles and not avoids_padding(task, training):
-        devices = planner.virtual_devices or processes
-        share = math.ceil(config.batch_size / devices)
-        fitting = share if planner.virtual_devices else int(max(1, min(share, most, max_tokens / longest)))
-        size = math.ceil(share / math.ceil(share / fitting))
-        planner.shapes = Shapes.choose(split.examples.lengths.tolist(), longest, size, devices)
+        planner.ladder = make_ladder(planner, task, split, longest, training)
     return planner
+
+
+def make_ladder(planner: Planner, task: Task, split: Split, longest: int, training: bool) -> Ladder:
+    config, examples = task.config, split.examples
+    if training:
+        batches: Iterable[GlobalBatch] = global_batches(examples.with_targets(), config, 0)
+        batches = islice(batches, min(BATCHES_TRIED, math.ceil(EXAMPLES_TRIED / config.batch_size)))
+    else:
+        batches = evaluation_batches(task, split, planner.processes)
+        batches = batches[:: math.ceil(len(examples) / EXAMPLES_TRIED)]
+    tried = [batch.examples.lengths.tolist() for batch in batches]
+    devices = planner.virtual_devices or planner.processes
+    share = math.ceil((config.batch_size if training else len(tried[0])) / devices)
+
+    size = share if planner.virtual_devices else evenly(share, planner.max_examples)
+    one_size = size if planner.virtual_devices else evenly(size, planner.max_tokens / longest)
+    candidates = [Ladder(one_size, longest)]
+    # Smaller sizes for longer examples take more filler, which BatchNorm and a coupled loss would see.
+    if not (planner.virtual_devices or task.dependence.coupling or (training and task.dependence.batch_norm)):
+        budgets = {min(planner.max_tokens, size * longest / 2**halvings) for halvings in range(7)}
+        candidates += [Ladder(size, longest, budget) for budget in sorted(budgets)]
+    if planner.packed and training:  # evaluation is sorted by length, which leaves little to gain
+        sequences = math.ceil(one_size * examples.lengths.mean() / (PACKED_LENGTH * longest))
+        candidates.append(Ladder(one_size, longest, sequences=sequences))
+
+    def try_out(ladder: Ladder) -> list[list[Shape]]:
+        trial = replace(planner, ladder=ladder, processes=devices)
+        return [[cut.shape for cut in trial.plan(lengths, 0) if cut.shape] for lengths in tried]
+
+    most = Rungs(2, 2) if config.torch_compile else Rungs(5 if training else 3, 3)
+    return choose_ladder(candidates, try_out, most, planner.overhead)
+
+
+def evaluation_batches(task: Task, split: Split, processes: int) -> list[GlobalBatch]:
+    """The examples of each gather. A loss that couples examples gets batches as large as in training."""
+    in_groups = virtual_devices(task, training=False)
+    return batches_by_length(
+        split.examples, task.config.batch_size if in_groups else MAX_EVAL_EXAMPLES * processes
+    )
 
 
 def virtual_devices(task: Task, training: bool) -> int | None:
@@ -60,11 +103,11 @@ def avoids_padding(task: Task, training: bool) -> bool:
     return task.dependence.padding and not (training and task.dependence.batch_norm)
 
 
-def tokens_on_a_cpu(longest: int, training: bool, generates: bool) -> float:
+def tokens_on_a_cpu(task: Task, longest: int, training: bool) -> float:
     """A CPU process that runs out of memory is killed, with no chance to retry, so it starts low."""
-    if training:
-        return 4096
-    if generates:  # each new token reads all weights, so many rows should share that cost
+    if training:  # with LoRA, activations are most of the memory, and a further micro-batch costs little
+        return 1024 if task.config.lora and task.packs else 4096
+    if task.generates:  # each new token reads all weights, so many rows should share that cost
         return 2048
     # Beyond a few examples or 512 tokens, a larger micro-batch costs memory and gains little.
     return min(2048, max(512, 4 * longest))

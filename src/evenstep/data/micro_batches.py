@@ -118,6 +118,7 @@ class Loader:
             share = Share(self.with_counts(batch, micro_batches), self.with_syncs(micro_batches), self)
             yield share
             self.most_tokens = max(self.most_tokens, *share.tokens)
+            self.backend.release_cached_memory()
 
     def plan(self, batch: GlobalBatch, process: int, speeds: Sequence[float] | None = None) -> list[Cut]:
         return self.planner.plan(batch.examples.lengths.tolist(), process, speeds, self.kinds(batch))
@@ -168,6 +169,8 @@ class Loader:
             keys = [None if batch.epoch is None else [seed, batch.epoch, int(n)] for n in batch.ids[chosen]]
             examples = [(batch.examples.data[index], key) for index, key in zip(chosen, keys)]
             ids = batch.ids[cut.members].tolist() + [-1] * (cut.size - len(cut.members))
-            tokens = cut.size * cut.length if cut.length else self.planner.tokens(lengths[chosen].tolist())
-            planned.append(MicroBatch((examples, cut.length), ids, cut.members, tokens))
+            tokens = (
+                math.prod(cut.shape.computed) if cut.shape else self.planner.tokens(lengths[chosen].tolist())
+            )
+            planned.append(MicroBatch((examples, cut.shape), ids, cut.members, tokens))
         return planned

@@ -65,6 +65,14 @@ class Backend:
         free, _ = torch.cuda.mem_get_info(device)
         return free > torch.cuda.max_memory_reserved(device) / 2
 
+    def release_cached_memory(self) -> None:
+        """Apple's GPU keeps buffers for each shape that it has seen, and would come to swap."""
+        if (
+            self.accelerator.device.type == "mps"
+            and torch.mps.driver_allocated_memory() > 0.8 * self.memory()
+        ):
+            torch.mps.empty_cache()
+
     def describe(self) -> str:
         device, count = self.accelerator.device, self.accelerator.num_processes
         kind = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()

@@ -5,52 +5,47 @@ chunk of them ever exists, and its gradient is computed while it does.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from evenstep.fast.probing import Unfit, alike, probe_inputs
+from evenstep.ladder import ALIGNMENT, round_up
 
 LOGITS_IN_A_CHUNK = 2**24
-LOGITS_IN_A_CHUNK_ON_A_GPU = 2**27
-LOGITS_IN_A_BLOCK = 2**20
-
-Tile = tuple[slice, list[slice]]
+LOGITS_IN_A_CHUNK_OFF_THE_CPU = 2**27
+UNEQUAL_WEIGHTS = "The chunked LM head weights all tokens alike. Use --fast_paths false."
 
 
-def token_losses(hidden: Tensor, head: nn.Linear, targets: Tensor) -> Tensor:
-    """As `cross_entropy(head(hidden), targets, reduction="none")`, for losses that get one weight."""
-    return ChunkedLoss.apply(hidden, head.weight, head.bias, targets, torch.is_grad_enabled())
+def require_at_once(weights_are_alike: Tensor) -> None:
+    check = torch._assert if weights_are_alike.is_mps else torch._assert_async  # MPS has it from 2.13 on
+    check(weights_are_alike, UNEQUAL_WEIGHTS)
 
 
-def tiles(tokens: int, vocabulary: int, device: str, *, keeps_logits: bool) -> Iterator[Tile]:
-    """Chunks of tokens that fit in memory, each with blocks of the vocabulary that fit in a CPU's cache."""
-    room = LOGITS_IN_A_CHUNK if device == "cpu" else LOGITS_IN_A_CHUNK_ON_A_GPU
-    chunks = math.ceil(tokens * vocabulary / room) if keeps_logits or device != "cpu" else 1
-    for part in even_slices(tokens, chunks):
-        blocks = (part.stop - part.start) * vocabulary / LOGITS_IN_A_BLOCK if device == "cpu" else 1
-        yield part, even_slices(vocabulary, math.ceil(blocks))
+def token_losses(
+    hidden: Tensor, head: nn.Linear, targets: Tensor, require: Callable[[Tensor], None] = require_at_once
+) -> Tensor:
+    """As `cross_entropy(head(hidden), targets, reduction="none")`, for losses that get one weight.
+
+    Negative targets, at the end, are ignored. The backward pass tells `require` whether the rest did.
+    """
+    return ChunkedLoss.apply(hidden, head.weight, head.bias, targets, torch.is_grad_enabled(), require)
 
 
-def even_slices(size: int, count: int) -> list[slice]:
-    count = max(1, min(size, count))
-    return [slice(size * number // count, size * (number + 1) // count) for number in range(count)]
+def token_chunks(tokens: int, vocabulary: int, device: str) -> list[slice]:
+    """In multiples of 8, which the fast 16-bit kernels want."""
+    room = LOGITS_IN_A_CHUNK if device == "cpu" else LOGITS_IN_A_CHUNK_OFF_THE_CPU
+    tokens = max(tokens, 1)
+    size = round_up(tokens / math.ceil(tokens * vocabulary / room), ALIGNMENT)
+    return [slice(start, start + size) for start in range(0, tokens, size)]
 
 
-def within(block: slice, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Each target's index in this block, and whether it is there at all. Both as one row."""
-    ids = targets[None].clamp(block.start, block.stop - 1)
-    return ids - block.start, ids == targets
-
-
-def add_product(total: Tensor, left: Tensor, right: Tensor, *, is_first: bool) -> None:
-    """The first product overwrites `total`, which saves filling it with zeros."""
-    if total.dtype == left.dtype:
-        total.addmm_(left, right, beta=0 if is_first else 1)
-    else:
-        (total.copy_ if is_first else total.add_)(left @ right)
+def add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    if total is None:
+        return (left @ right).float()
+    return total.addmm_(left, right) if total.dtype == left.dtype else total.add_(left @ right)
 
 
 def shrinkage(hidden: Tensor, dtype: torch.dtype) -> Tensor | float:
@@ -64,48 +59,42 @@ def shrinkage(hidden: Tensor, dtype: torch.dtype) -> Tensor | float:
 class ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, training: bool
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Any,
+        targets: Tensor,
+        training: bool,
+        require: Callable,
     ) -> Tensor:
         wanted = [training and needed for needed in ctx.needs_input_grad[:3]]
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
-        matrix, ctx.shrinkage = weight.to(dtype), shrinkage(hidden, dtype)
-        losses = hidden.new_empty(len(targets), dtype=torch.float32)
-        d_hidden = torch.empty_like(hidden, dtype=torch.float32) if wanted[0] else None
-        d_weight = torch.empty_like(weight) if wanted[1] else None
-        d_bias = torch.zeros_like(bias) if bias is not None and wanted[2] else None
+        matrix, ctx.shrinkage, ctx.counted = weight.to(dtype), shrinkage(hidden, dtype), targets >= 0
+        losses, d_hidden, d_weight, d_bias = [], [], None, None
 
-        for part, blocks in tiles(len(targets), len(weight), device, keeps_logits=any(wanted)):
-            inputs, of_target = hidden[part].to(dtype), torch.zeros_like(losses[part])
-            kept, tops, totals = [], [], []  # for each block: exp(logits - their top), that top, and the sum
-            for block in blocks:
-                # A column for each token: MKL computes this product faster than its transpose.
-                logits = (matrix[block] @ inputs.T).float()
-                if bias is not None:
-                    logits += bias[block, None]
-                ids, is_here = within(block, targets[part])
-                of_target += logits.gather(0, ids).where(is_here, 0)[0]
-                tops.append(logits.amax(dim=0))
-                totals.append(logits.sub_(tops[-1]).exp_().sum(dim=0))
-                if any(wanted):
-                    kept.append(logits)
-            top = torch.stack(tops).amax(dim=0)
-            rescaling = (torch.stack(tops) - top).exp()
-            total = (torch.stack(totals) * rescaling).sum(dim=0)
-            losses[part] = total.log() + (top - of_target)
-
-            shrunk = (hidden[part] / ctx.shrinkage).to(dtype)
-            for block, exps, scale in zip(blocks, kept, rescaling / total):
-                ids, is_here = within(block, targets[part])
-                d_logits = exps.mul_(scale).scatter_add_(0, ids, -is_here.float()).to(dtype)
-                if d_hidden is not None:
-                    add_product(d_hidden[part], d_logits.T, matrix[block], is_first=block.start == 0)
-                if d_weight is not None:
-                    add_product(d_weight[block], d_logits, shrunk, is_first=part.start == 0)
-                if d_bias is not None:
-                    d_bias[block] += d_logits.sum(dim=1, dtype=torch.float32)
-        ctx.gradients = d_hidden, d_weight, d_bias
-        return losses
+        for part in token_chunks(len(targets), len(weight), device):
+            # A column for each token: MKL computes this product faster than its transpose.
+            logits = (matrix @ hidden[part].to(dtype).T).float()
+            if bias is not None:
+                logits += bias[:, None]
+            ids, counted = targets[None, part].clamp(min=0), ctx.counted[None, part].float()
+            of_target = logits.sub_(logits.amax(dim=0)).gather(0, ids)
+            total = logits.exp_().sum(dim=0)
+            losses.append(((total.log() - of_target) * counted)[0])
+            if any(wanted):
+                logits = (
+                    logits.mul_(counted / total).scatter_add_(0, ids, -counted).to(dtype)
+                )  # their gradient
+            if wanted[0]:
+                d_hidden.append((logits.T @ matrix).float())
+            if wanted[1]:
+                d_weight = add_product(d_weight, logits, (hidden[part] / ctx.shrinkage).to(dtype))
+            if wanted[2]:
+                d_bias = logits.sum(dim=1, dtype=torch.float32) + (0 if d_bias is None else d_bias)
+            del logits  # before the next chunk's are made
+        ctx.gradients, ctx.require = (torch.cat(d_hidden) if d_hidden else None, d_weight, d_bias), require
+        return torch.cat(losses)
 
     @staticmethod
     def backward(ctx: Any, d_losses: Tensor) -> tuple[Tensor | None, ...]:
@@ -115,11 +104,10 @@ class ChunkedLoss(torch.autograd.Function):
         for summed, shrunk_by in ((d_weight, ctx.shrinkage), (d_bias, 1)):
             if summed is not None:
                 # These were summed over the tokens before any token's weight was known.
-                message = "The chunked LM head weights all tokens alike. Use --fast_paths false."
-                check = torch._assert if d_losses.is_mps else torch._assert_async  # MPS has it from 2.13 on
-                check(d_losses.isclose(d_losses[:1], atol=0, equal_nan=True).all(), message)
+                differs = (d_losses - d_losses[:1]).abs() > 1e-5 * d_losses[:1].abs()
+                ctx.require(~(differs & ctx.counted).any())
                 summed *= d_losses[:1].sum() * shrunk_by
-        return d_hidden, d_weight, d_bias, None, None
+        return d_hidden, d_weight, d_bias, None, None, None
 
 
 def probe_head(model: Any, logits_of: Callable[[dict[str, Tensor]], Tensor]) -> None:

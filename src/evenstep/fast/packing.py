@@ -4,49 +4,44 @@ Only the stack of layers sees the packed sequences. Its output is put back in th
 heads, poolers and losses need not know.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from evenstep.fast.attention import Spans, register_attention
 from evenstep.fast.probing import SHORT, Unfit, alike, probe_inputs, stack_of
+from evenstep.ladder import deal, round_up, widest, work
 
 PACKING = "packing"
-ATTENTION_PARITY = 1500  # the length at which attention costs about as much as the rest of a layer
 LONG_ENOUGH_TO_SPLIT = 48  # mean length; below it, a call for each example costs more than it saves
+WIDTH_STEP = 64  # off the CPU, where kernels keep a plan or buffers for each shape
 
 
-def fill_sequences(lengths: list[int]) -> list[list[int]]:
-    """The examples of each sequence. Few sequences fill more evenly, and many keep attention cheap."""
-    order = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
+def fill_sequences(lengths: list[int], step: int) -> tuple[list[list[int]], int]:
+    """Each sequence's examples, and its width. Few sequences fill more evenly; many keep attention cheap."""
 
-    def attempt(count: int) -> tuple[float, list[list[int]]]:
-        sequences: list[list[int]] = [[] for _ in range(count)]
-        used = [0] * count
-        for example in order:
-            emptiest = used.index(min(used))
-            sequences[emptiest].append(example)
-            used[emptiest] += lengths[example]
-        return count * max(used) * (1 + max(used) / ATTENTION_PARITY), sequences
+    def attempt(count: int) -> tuple[list[list[int]], int]:
+        sequences = deal(lengths, count)
+        return sequences, round_up(widest(sequences, lengths), step)
 
     most = min(len(lengths), -(-sum(lengths) // max(*lengths, 32)))
-    counts = {max(1, round(most * share)) for share in (1, 0.9, 0.75, 0.6, 0.5, 0.35, 0.25)}
-    return min(attempt(count) for count in counts)[1]
+    counts = sorted({max(1, round(most * share)) for share in (1, 0.9, 0.75, 0.6, 0.5, 0.35, 0.25)})
+    return min(map(attempt, counts), key=lambda filled: work(len(filled[0]), filled[1]))
 
 
-def indices_of(sequences: list[list[int]], lengths: list[int], padded_length: int) -> dict[str, Any]:
+def indices_of(sequences: list[list[int]], width: int, lengths: list[int], padded: int) -> dict[str, Any]:
     """Indices between the padded and the packed shape. Made on the host, so no device is waited for."""
-    width = max(sum(lengths[example] for example in sequence) for sequence in sequences)
     take = np.zeros((len(sequences), width), dtype=np.int64)
     owner = np.full((len(sequences), width), -1)
-    put = np.zeros((len(lengths), padded_length), dtype=np.int64)
+    put = np.zeros((len(lengths), padded), dtype=np.int64)
     for number, sequence in enumerate(sequences):
         start = 0
         for example in sequence:
             span = np.arange(lengths[example])
-            take[number, start + span] = example * padded_length + span
+            take[number, start + span] = example * padded + span
             owner[number, start + span] = example
             put[example, span] = number * width + start + span
             start += len(span)
@@ -54,40 +49,29 @@ def indices_of(sequences: list[list[int]], lengths: list[int], padded_length: in
     return {name: torch.from_numpy(array) for name, array in indices.items()}
 
 
-class SplittingMask(Tensor):
-    """The mask of one packed sequence. In torch's attention, it has each example attend on its own.
-
-    That skips the masked blocks, which a CPU would compute in full. To anything else it is a plain mask.
-    """
-
-    lengths: list[int]
-    causal: bool
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        mask = kwargs.get("attn_mask")
-        with torch._C.DisableTorchFunctionSubclass():
-            if func is not nn.functional.scaled_dot_product_attention or mask is None or len(args) != 3:
-                return func(*args, **kwargs)
-            kwargs = kwargs | {"attn_mask": None, "is_causal": mask.causal}
-            examples = zip(*(tensor.split(mask.lengths, dim=2) for tensor in args))
-            return torch.cat([func(*example, **kwargs) for example in examples], dim=2)
-
-
-@dataclass(frozen=True)
+@dataclass
 class Packing:
     """How one kind of model takes packed sequences."""
 
     causal: bool
     first_position: int
     on_cpu: bool
+    varlen: bool = False
+    head_sizes: set[int] = field(default_factory=set)
+    """Those that attention.py has met. If none, the model's attention is its own, and reads the mask."""
 
-    def indices(self, lengths: list[int], padded_length: int) -> dict[str, Any]:
+    def indices(self, lengths: list[int], padded: int) -> dict[str, Any]:
         """The `places` of a batch, for `run`."""
-        if self.on_cpu and sum(lengths) >= LONG_ENOUGH_TO_SPLIT * len(lengths):
-            return indices_of([list(range(len(lengths)))], lengths, padded_length) | {"splits": lengths}
-        return indices_of(fill_sequences(lengths), lengths, padded_length)
+        one_by_one = self.on_cpu and bool(self.head_sizes) and np.mean(lengths) >= LONG_ENOUGH_TO_SPLIT
+        if one_by_one:
+            sequences, width = [list(range(len(lengths)))], sum(lengths)
+        else:
+            sequences, width = fill_sequences(lengths, 1 if self.on_cpu else WIDTH_STEP)
+        own = ([lengths[example] for example in sequence] for sequence in sequences)
+        spans = [span for examples in own for span in (*examples, width - sum(examples)) if span]
+        bounds = torch.tensor(np.cumsum([0, *spans]), dtype=torch.int32)
+        attending = {"lengths": spans, "bounds": bounds, "one_by_one": bool(one_by_one)}
+        return indices_of(sequences, width, lengths, padded) | {"spans": attending}
 
     def run(self, model: nn.Module, inputs: dict[str, Tensor], places: dict[str, Any], **kwargs: Any) -> Any:
         """As `model(**inputs, **kwargs)`, except at padded positions."""
@@ -95,9 +79,10 @@ class Packing:
         packed = {name: value.flatten()[take] for name, value in inputs.items() if name != "attention_mask"}
         visible = owner[:, None, :, None] == owner[:, None, None, :]
         visible = visible.tril() if self.causal else visible
-        if "splits" in places:
-            visible = visible.as_subclass(SplittingMask)
-            visible.lengths, visible.causal = places["splits"], self.causal
+        if "spans" in places:
+            visible.spans = Spans(
+                **places["spans"], causal=self.causal, varlen=self.varlen, head_sizes=self.head_sizes
+            )
 
         def unpack(module: nn.Module, args: Any, output: Any) -> Any:
             hidden = output.last_hidden_state.flatten(0, 1)
@@ -113,6 +98,7 @@ def probe_packing(model: Any, longest: int, *, causal: bool, on_cpu: bool) -> Pa
     """The way of packing that gives this model's own outputs, up to a length. `model` is in eval mode."""
     if model.config._attn_implementation != "sdpa":  # the others read a mask of booleans differently
         raise Unfit("the model doesn't use torch's attention")
+    register_attention()
     after_padding = (getattr(model.config, "pad_token_id", None) or 0) + 1  # where RoBERTa's positions start
     for first_position in (0, after_padding):
         packing = Packing(causal, first_position, on_cpu)

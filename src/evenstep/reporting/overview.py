@@ -80,9 +80,8 @@ def describe_fast_paths(outcomes: dict[str, str | None]) -> str:
 
 def describe_cut(loader: Loader, batch: GlobalBatch) -> str:
     planner = loader.planner
-    if planner.shapes:
-        shapes = " or ".join(f"{planner.shapes.size} x {length}" for length in planner.shapes.lengths)
-        return f"micro-batches of a fixed shape, {shapes}"
+    if planner.ladder:
+        return f"micro-batches of a fixed shape, {planner.ladder.describe()}"
     plans = [loader.plan(batch, process) for process in range(min(planner.processes, 4))]
     sizes = " | ".join(
         "+".join(str(len(cut.members)) for cut in cuts[:6]) + "..." * (len(cuts) > 6) for cuts in plans

@@ -54,9 +54,9 @@ def warn_of_cut(task: Task, loader: Loader, batch: GlobalBatch) -> None:
                 f"changes the gradient a lot. Raise --batch_size, use fewer {fewer}, or freeze BatchNorm."
             )
     mixes = found.batch_norm or found.coupling or (task.model_aux_loss and planner.virtual_devices)
-    if mixes and planner.shapes and planner.shapes.size > 1:
+    if mixes and planner.ladder and planner.ladder.size > 1:
         what = "BatchNorm's statistics" if found.batch_norm else "the coupled loss"
         logger.warning(
-            f"A micro-batch of fewer than {planner.shapes.size} examples, as at the end of an epoch, is "
+            f"A micro-batch of fewer than {planner.ladder.size} examples, as at the end of an epoch, is "
             f"filled with copies. That filler enters {what}."
         )

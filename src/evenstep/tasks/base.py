@@ -21,6 +21,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from evenstep.config import Config
 from evenstep.errors import UserError
+from evenstep.ladder import Shape
 from evenstep.metrics import load_metric
 from evenstep.readers import Layout, Row, Source, read_rows
 from evenstep.storage import refuse_damaged_model
@@ -63,6 +64,9 @@ class Conditions(NamedTuple):
     on_cpu: bool
     recomputes: bool = False
     """Whether layers run again in the backward pass."""
+
+    fixed_shapes: bool = False
+    device: torch.device | None = None
 
 
 @dataclass
@@ -219,8 +223,15 @@ class Task(ABC):
         raise NotImplementedError
 
     def speed_up(self, model: nn.Module, conditions: Conditions) -> None:
-        """Choose fast paths that need varying shapes. Called once, with the model in eval mode on the CPU."""
+        """Choose fast paths. Called once, with the model in eval mode on the CPU."""
         return
+
+    def fit_fast_paths(self, batch: Batch, shape: Shape, real: int) -> Batch:
+        """Where shapes are fixed, add what the fast paths need to a batch whose first examples are real.
+
+        Without it, `speed_up` isn't called there.
+        """
+        return batch
 
     def packed_size(self, batch: Batch) -> int | None:
         """The positions computed for a batch, if a fast path has packed it."""

@@ -37,10 +37,8 @@ class CausalLM(TextTask):
         return ("--block_size", self.options.block_size) if self.options.block_size else super().length_flag()
 
     def tokenize(self, rows: list[Row]) -> list[list[int]]:
-        documents = self.tokenizer([row["text"] for row in rows], return_attention_mask=False, verbose=False)
-        return [
-            self.ended(ids[self.without_repeats(ids)], row) for ids, row in zip(documents["input_ids"], rows)
-        ]
+        documents = self.tokenize_texts([row["text"] for row in rows])["input_ids"]
+        return [self.ended(ids[self.without_repeats(ids)], row) for ids, row in zip(documents, rows)]
 
     def ended(self, ids: list[int], row: Row) -> list[int]:
         end = self.end_token()

@@ -55,11 +55,11 @@ class TextClassification(TextTask):
         pairs = [(self.clipped(row["text"]), self.clipped(row.get("text_pair") or "")) for row in rows]
         texts = [(first, second) if second else first for first, second in pairs]
         limit = self.max_length
-        tokens = self.tokenizer(texts, truncation=True, max_length=limit, return_attention_mask=False)
+        tokens = self.tokenize_texts(texts, limit)
         examples = []
         for index, row in enumerate(rows):
-            ids = tokens["input_ids"][index]
-            data = {name: values[index][self.without_repeats(ids)] for name, values in tokens.items()}
+            kept = self.without_repeats(ids := tokens["input_ids"][index])
+            data = {name: values[index][kept] for name, values in tokens.items()}
             length, truncated = len(data["input_ids"]), len(ids) == limit < self.full_length(texts[index])
             data["label"] = self.classes.encode(row)
             examples.append(Example(data, length, targets=int("label" in row), truncated=truncated))

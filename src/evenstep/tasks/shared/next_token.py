@@ -6,15 +6,16 @@ An example has `input_ids`, and `is_target` unless every token but the first is 
 import dis
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from evenstep.fast.lm_head import probe_head, token_losses
+from evenstep.fast.lm_head import UNEQUAL_WEIGHTS, probe_head, require_at_once, token_losses
 from evenstep.fast.probing import Unfit, trying
+from evenstep.ladder import ALIGNMENT, Shape, round_up
 from evenstep.tasks.base import IGNORED, Batch, Data, pad
 from evenstep.tasks.shared.lora import without_adapters
 
@@ -62,7 +63,8 @@ def use_chunked_head(task: Any, model: nn.Module) -> None:
             raise Unfit("the model's own loss needs whole logits")
         probe_head(without_adapters(model), lambda inputs: task.logits(model, {"inputs": inputs}))
         head = ChunkedHead(task)
-        task.collate, task.forward, task.loss = head.collate, head.forward, head.loss
+        for name in ("collate", "fit_fast_paths", "forward", "loss"):
+            setattr(task, name, getattr(head, name))
 
 
 def is_edited(task: type, name: str) -> bool:
@@ -84,18 +86,38 @@ class LossesWithoutLogits(NamedTuple):
 @dataclass
 class ChunkedHead:
     task: Any
+    unread: list[Tensor] = field(default_factory=list)
+    """Checks that a TPU has yet to answer. To read one at once would cut its graph in two."""
 
     def collate(self, examples: list[Data], length: int | None) -> Batch:
         batch = type(self.task).collate(self.task, examples, length)
-        return batch | {"predicting": torch.nonzero(batch["labels"].flatten() != IGNORED)[:, 0]}
+        return batch | predicting(batch["labels"])
+
+    def fit_fast_paths(self, batch: Batch, shape: Shape, real: int) -> Batch:
+        """Filler has another weight, so its targets are left out."""
+        batch = type(self.task).fit_fast_paths(self.task, batch, shape, real)
+        size = self.task.packed_size(batch) or batch["labels"].numel()
+        return batch | predicting(batch["labels"][:real], size)
 
     def forward(self, model: nn.Module, batch: Batch) -> LossesWithoutLogits:
+        while self.unread:
+            if not self.unread.pop():
+                raise RuntimeError(UNEQUAL_WEIGHTS)
         labels, where, inner = batch["labels"], batch["predicting"], without_adapters(model)
         hidden = self.task.run(inner.base_model, batch, use_cache=False).last_hidden_state.flatten(0, 1)
         head = inner.get_output_embeddings()
-        losses = token_losses(hidden.index_select(0, where), head, labels.flatten()[where])
-        losses = losses.new_zeros(labels.numel()).index_copy(0, where, losses)
+        require = self.unread.append if self.task.fixed_shapes else require_at_once
+        losses = token_losses(hidden.index_select(0, where), head, batch["predicted"], require)
+        losses = losses.new_zeros(labels.numel()).index_add(0, where, losses)
         return LossesWithoutLogits(losses.view_as(labels).sum(dim=1))
 
     def loss(self, output: LossesWithoutLogits, batch: Batch) -> Tensor:
         return output.losses
+
+
+def predicting(labels: Tensor, size: int | None = None) -> Batch:
+    """The positions that predict a target, and those targets, padded to `size` or to a multiple of 8."""
+    where = torch.nonzero(labels.flatten() != IGNORED)[:, 0]
+    room = (0, round_up(size or len(where), ALIGNMENT) - len(where))
+    targets = functional.pad(labels.flatten()[where], room, value=IGNORED)
+    return {"predicting": functional.pad(where, room), "predicted": targets}

@@ -12,9 +12,11 @@ import transformers
 from torch import Tensor, nn
 
 from evenstep.errors import UserError
+from evenstep.fast.attention import VARLEN, probe_varlen
 from evenstep.fast.gelu import use_any_shape_gelu
-from evenstep.fast.packing import PACKING, Packing, probe_packing
+from evenstep.fast.packing import PACKING, Packing, indices_of, probe_packing
 from evenstep.fast.probing import SHORT, Unfit, trying
+from evenstep.ladder import Shape, deal, widest
 from evenstep.readers import Column, Row
 from evenstep.storage import digest
 from evenstep.tasks.base import Batch, Conditions, Data, pad
@@ -43,6 +45,7 @@ class TextTask(Pretrained):
     tokenizer_settings: dict[str, Any] = {}
     may_pack = True
     packing: Packing | None = None
+    fixed_shapes = False
     added_tokens: Sequence[int] = ()
     """Those that the embedding needs new rows for."""
 
@@ -110,9 +113,23 @@ class TextTask(Pretrained):
             size *= 4
         return text
 
+    def tokenize_texts(self, texts: list[Any], limit: int | None = None) -> dict[str, list[Any]]:
+        """As the tokenizer's own call, which takes nearly twice as long since it also finds every offset."""
+        tokenizer, plain = self.tokenizer, transformers.PreTrainedTokenizerFast
+        settings = {"truncation": bool(limit), "max_length": limit, "return_attention_mask": False}
+        if any(
+            getattr(type(tokenizer), name) is not getattr(plain, name)
+            for name in ("__call__", "_encode_plus")
+        ):
+            return tokenizer(texts, verbose=False, **settings).data
+        keys = tokenizer([""], **settings).keys()  # the call hands its settings to the backend
+        encodings = tokenizer.backend_tokenizer.encode_batch_fast(texts)
+        return {key: [e.ids if key == "input_ids" else e.type_ids for e in encodings] for key in keys}
+
     def without_repeats(self, ids: list[int]) -> slice:
         """A text may already have the special tokens that the tokenizer adds."""
-        first, last = (len(ids) > 2 and ids[at] == ids[at + 1] in self.framing for at in (0, -2))
+        first = len(ids) > 2 and ids[0] == ids[1] in self.framing
+        last = len(ids) > 2 and ids[-2] == ids[-1] in self.framing
         return slice(int(first), len(ids) - last)
 
     def review_split(self, rows: Sequence[Row], examples: Sequence[Data]) -> None:
@@ -148,6 +165,7 @@ class TextTask(Pretrained):
         return model
 
     def speed_up(self, model: nn.Module, conditions: Conditions) -> None:
+        self.fixed_shapes = conditions.fixed_shapes
         if conditions.on_cpu:
             use_any_shape_gelu(model)
         if not self.may_pack:
@@ -159,6 +177,11 @@ class TextTask(Pretrained):
                 raise Unfit("the model's own loss needs its own mask")
             self.packing = probe_packing(inner, length, causal=self.causal, on_cpu=conditions.on_cpu)
             self.packs = True
+        device, is_narrow = conditions.device, self.frozen_type != torch.float32
+        if self.packing and device and is_narrow and not (conditions.on_cpu or conditions.fixed_shapes):
+            with trying(VARLEN, self.fast_paths, model):
+                probe_varlen(self.packing.head_sizes, device, self.frozen_type, causal=self.causal)
+                self.packing.varlen = True
 
     def collate_tokens(self, examples: list[Data], length: int | None) -> Batch:
         """The model's `inputs`, padded on the right, and the indices to pack them, if that saves anything."""
@@ -169,9 +192,20 @@ class TextTask(Pretrained):
         }
         if "token_type_ids" in examples[0]:
             inputs["token_type_ids"] = pad([example["token_type_ids"] for example in examples], 0, length)
-        if self.packing and self.packs and min(lengths) < max(lengths):
+        if self.packing and self.packs and min(lengths) < max(lengths) and not (length and self.fixed_shapes):
             return {"inputs": inputs, "packed": self.packing.indices(lengths, inputs["input_ids"].shape[1])}
         return {"inputs": inputs}
+
+    def fit_fast_paths(self, batch: Batch, shape: Shape, real: int) -> Batch:
+        if not (shape.packed and "inputs" in batch):
+            return batch
+        (count, width), mask = shape.packed, batch["inputs"]["attention_mask"]
+        lengths = mask.sum(dim=1).tolist()
+        if (
+            widest(sequences := deal(lengths, count), lengths) > width
+        ):  # the task's examples understate theirs
+            return batch
+        return batch | {"packed": indices_of(sequences, width, lengths, mask.shape[1])}
 
     def run(self, model: nn.Module, batch: Batch, **kwargs: Any) -> Any:
         if self.packing and "packed" in batch:
