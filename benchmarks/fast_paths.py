@@ -17,8 +17,7 @@ from unittest import mock
 
 from accelerate import Accelerator
 
-from benchmarks.speed import WARM_UP, WORKLOADS
-from eval import score
+from benchmarks.workloads import WARM_UP, WORKLOADS
 from evenstep.config import Config
 from evenstep.data.micro_batches import Loader
 from evenstep.data.splits import load_splits
@@ -38,33 +37,29 @@ def unfit(*args: Any, **kwargs: Any) -> None:
 TRIALS: list[tuple[str, str, str, Any]] = [
     ("Packing", "sst2", "tasks.shared.text.probe_packing", unfit),
     ("First tokens only", "sst2", "tasks.text_classification.probe_first_token", unfit),
-    ("Attention by example", "wikitext", "fast.packing.LONG_ENOUGH_TO_SPLIT", math.inf),
+    ("Attention by example", "lora", "fast.packing.LONG_ENOUGH_TO_SPLIT", math.inf),
     ("The chunked LM head", "wikitext", "tasks.shared.next_token.probe_head", unfit),
-    ("Blocks of the vocabulary", "wikitext-eval", "fast.lm_head.LOGITS_IN_A_BLOCK", math.inf),
 ]
 
 
-def step_seconds(config: Config, backend: Backend, role: str) -> Iterator[float]:
+def step_seconds(config: Config, backend: Backend) -> Iterator[float]:
     task, accelerator = make_task(config), backend.accelerator
     split, _ = load_splits(task, accelerator)
     module = build_module(task, backend, split, None)
     model, optimizer = accelerator.prepare(module, make_optimizer(module, config, backend))
     scheduler = make_scheduler(optimizer, config, config.max_steps)
-    loader = Loader(task, module, split, backend, training=role == "train")
+    loader = Loader(task, module, split, backend, training=True)
     with closing(loader.shares(split.batches(config, 0, None))) as shares:
         for done, share in enumerate(shares):
             began = time.perf_counter()
-            if role == "train":
-                train_step(model, optimizer, scheduler, share, done, accelerator, backend)
-            else:
-                score(model.eval(), share, backend)
+            train_step(model, optimizer, scheduler, share, done, accelerator, backend)
             yield time.perf_counter() - began
 
 
-def gains(config: Config, role: str, name: str, value: Any) -> Iterator[float]:
+def gains(config: Config, name: str, value: Any) -> Iterator[float]:
     with Launch(config) as launch:
         backend = launch.backend_for(Accelerator(cpu=launch.on_cpu))
-        fast, plain = step_seconds(config, backend, role), step_seconds(config, backend, role)
+        fast, plain = step_seconds(config, backend), step_seconds(config, backend)
         for seconds in fast:
             with mock.patch(f"evenstep.{name}", value):
                 gain = next(plain) / seconds
@@ -76,9 +71,7 @@ def main(data: Path, steps: int) -> None:
     for title, name, *switch in TRIALS:
         workload = WORKLOADS[name]
         flags: dict[str, Any] = {"train_data": str(data / workload.file), "max_steps": WARM_UP + steps}
-        measured = list(
-            gains(Config(**flags, **workload.flags), "train" if workload.steps else "eval", *switch)
-        )[WARM_UP:]
+        measured = list(gains(Config(**flags, **workload.flags), *switch))[WARM_UP:]
         spread = f"{min(measured):.2f}-{max(measured):.2f}"
         print(f"| {title} | {name} | {statistics.median(measured):.2f}x ({spread}) |", flush=True)
 

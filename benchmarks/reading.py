@@ -1,23 +1,29 @@
-"""The time and the memory that reading and encoding a CSV file take, at 100,000 and 1,000,000 rows.
+"""The time and the memory that reading and encoding a CSV file take, beside `load_dataset` and `map`.
 
-python -m benchmarks.reading [--rows 100000 1000000]
+python -m benchmarks.reading [--rows 200000 1000000]
 """
 
 import argparse
 import csv
 import random
+import shutil
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import datasets
+import numpy as np
 import psutil
+import transformers
 
 from evenstep.config import Config
 from evenstep.data.splits import load_splits
 from evenstep.tasks import make_task
 from tests.support.launch import ROOT, Group
+
+MODEL = "google/bert_uncased_L-2_H-128_A-2"
 
 
 def own_memory() -> int:
@@ -28,9 +34,7 @@ def own_memory() -> int:
 
 def measure(path: Path) -> None:
     datasets.config.HF_DATASETS_CACHE = path.parent
-    task = make_task(
-        Config("text-classification", train_data=str(path), model="google/bert_uncased_L-2_H-128_A-2")
-    )
+    task = make_task(Config("text-classification", train_data=str(path), model=MODEL))
     assert task.max_length  # loads the tokenizer, which isn't part of the measurement
     peak = before = own_memory()
 
@@ -44,14 +48,34 @@ def measure(path: Path) -> None:
     seconds = []
     for _ in ("first", "cached"):
         began = time.perf_counter()
-        rows = sum(len(split.rows) for split in load_splits(task) if split)
+        load_splits(task)
         seconds.append(time.perf_counter() - began)
-    print(f"| {rows:,} | {seconds[0]:.1f} | {seconds[1]:.1f} | {(peak - before) / 1e6:.0f} |")
+    print(seconds[0], seconds[1], (peak - before) / 1e6)
+
+
+def measure_datasets(path: Path) -> None:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or it would wait for the network
+    began = time.perf_counter()
+    rows = datasets.load_dataset("csv", data_files=str(path), cache_dir=str(path.parent), split="train")
+    rows.map(lambda batch: tokenizer(batch["text"], truncation=True), batched=True)
+    print(f"\n{time.perf_counter() - began}")
+
+
+def figures(work: Callable[[Path], None], path: Path) -> list[float]:
+    """From a new process, with an empty cache."""
+    with tempfile.TemporaryDirectory() as folder:
+        output = Group(work, Path(shutil.copy(path, folder))).wait(1800).ok().output
+    return list(map(float, output.splitlines()[-1].split()))
 
 
 def main(rows: list[int]) -> None:
     words, rng = (ROOT / "src/evenstep/samples/notes.txt").read_text().split(), random.Random(0)
-    print("| Rows | First run, s | From the cache, s | Memory grows by, MB |\n|---|---|---|---|")
+    print(
+        "| Rows | First run, s | From the cache, s | Memory grows by, MB | `datasets`, s |"
+        + "\n|"
+        + "---|" * 5
+    )
     for count in rows:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder) / "rows.csv"
@@ -62,10 +86,11 @@ def main(rows: list[int]) -> None:
                     for _ in range(count)
                 )
                 csv.writer(file).writerows(made)
-            print(Group(measure, path).wait(1800).ok().output.splitlines()[-1])
+            turns = [figures(measure, path) + figures(measure_datasets, path) for _ in range(3)]
+            print(f"| {count:,} | {' | '.join(f'{median:.1f}' for median in np.median(turns, axis=0))} |")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
+    parser.add_argument("--rows", type=int, nargs="+", default=[200_000, 1_000_000])
     main(**vars(parser.parse_args()))

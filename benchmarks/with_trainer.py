@@ -1,4 +1,4 @@
-"""One timed run of transformers' Trainer, for speed.py:  with_trainer.py JOB.json SETTING OUTPUT_DIR"""
+"""One timed run of Trainer or TRL's SFTTrainer, for speed.py:  with_trainer.py JOB.json SETTING OUTPUT_DIR"""
 
 import json
 import sys
@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import transformers
 from datasets import Dataset
-from transformers.trainer_pt_utils import get_length_grouped_indices
 
 
 def load_model(job: dict[str, Any]) -> Any:
@@ -28,48 +27,47 @@ def load_model(job: dict[str, Any]) -> Any:
     return peft.get_peft_model(model, lora)
 
 
-def main(job: dict[str, Any], setting: str, output_dir: str) -> None:
-    strategy, _, accumulation = setting.replace("defaults", "random").partition(" ")
-    model, tokenizer = load_model(job), transformers.AutoTokenizer.from_pretrained(job["model"])
+def make_trainer(
+    job: dict[str, Any], setting: str, model: Any, rows: Dataset, folder: str, optimizer: Any
+) -> Any:
+    """The rows are already in the order that their sampler would give them on a long run."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(job["model"])
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    accumulation = int(setting.split()[1]) if setting.startswith("batch_rebalance") else 1
+    settings = {
+        "per_device_train_batch_size": job["batch_size"] // accumulation,
+        "gradient_accumulation_steps": accumulation,
+        "train_sampling_strategy": "batch_rebalance" if accumulation > 1 else "sequential",
+        "num_train_epochs": 1,
+        "prediction_loss_only": True,  # or it would keep every logit of the evaluation
+        "save_strategy": "no",
+        "disable_tqdm": True,
+    }
+    if setting.startswith("TRL"):
+        import trl
+
+        own = {"padding_free": True, "max_length": None, "bf16": False, "gradient_checkpointing": False}
+        arguments = trl.SFTConfig(folder, **own, **settings)
+        return trl.SFTTrainer(model, arguments, None, rows, None, tokenizer, optimizers=(optimizer, None))
     classifies = job["task"] == "text-classification"
-    pad = (transformers.DataCollatorWithPadding if classifies else transformers.DataCollatorForSeq2Seq)(
-        tokenizer
+    collator = transformers.DataCollatorWithPadding if classifies else transformers.DataCollatorForSeq2Seq
+    arguments = transformers.TrainingArguments(folder, **settings)
+    return transformers.Trainer(
+        model, arguments, collator(tokenizer), rows, rows, optimizers=(optimizer, None)
     )
-    padded: list[int] = []
 
-    def collate(examples: list[dict[str, Any]]) -> Any:
-        batch = pad(examples)
-        padded.append(batch["input_ids"].numel())
-        return batch
 
-    def trainer(examples: list[dict[str, Any]], optimizer: Any = None) -> Any:
-        order = strategy
-        if strategy == "group_by_length":
-            # On a few batches Trainer would shrink its groups to nothing, so group them as on a whole file.
-            lengths = [len(example["input_ids"]) for example in examples]
-            examples = [examples[i] for i in get_length_grouped_indices(lengths, job["batch_size"], 50)]
-            order = "sequential"
-        arguments = transformers.TrainingArguments(
-            output_dir,
-            per_device_train_batch_size=job["batch_size"] // int(accumulation or 1),
-            gradient_accumulation_steps=int(accumulation or 1),
-            train_sampling_strategy=order,
-            num_train_epochs=1,
-            prediction_loss_only=True,  # or it would keep every logit of the evaluation
-            save_strategy="no",
-            disable_tqdm=True,
-        )
-        rows = Dataset.from_list(examples)
-        return transformers.Trainer(model, arguments, collate, rows, rows, optimizers=(optimizer, None))
-
-    first = trainer(job["warm_up"] or job["examples"])
-    print("Rows", len(job["examples"]), flush=True)
+def main(job: dict[str, Any], setting: str, folder: str) -> None:
+    model, optimizer, padded = load_model(job), None, list[int]()
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, args: padded.append(args[0].numel()))
+    rows = Dataset.from_list(job["grouped" if setting == "group_by_length" else "timed"])
+    first = make_trainer(job, setting, model, Dataset.from_list(job["warm_up"]) or rows, folder, optimizer)
+    print("Rows", len(rows), flush=True)
+    timed = first.evaluate
     if job["warm_up"]:
         first.train()
-        timed = trainer(job["examples"], getattr(first.optimizer, "optimizer", first.optimizer)).train
-    else:
-        timed = first.evaluate
+        optimizer = getattr(first.optimizer, "optimizer", first.optimizer)
+        timed = make_trainer(job, setting, model, rows, folder, optimizer).train
     padded.clear()
     began = time.perf_counter()
     timed()
