@@ -169,9 +169,9 @@ def compare(case: Case, folder: Path) -> tuple[list[float], Result]:
     ]
     flags += ["--batch_size", 9, "--max_steps", 1, "--learning_rate", 0, "--dropout", 0]
     flags += ["--max_new_tokens", 2, "--report_to", "none"]
-    expected = row_by_row(case, folder, processor)
     with contextlib.redirect_stdout(io.StringIO()) as output:
         train.main([str(flag) for flag in flags])
+    expected = row_by_row(case, folder, processor)  # second: XLA must start before any backward pass
     run = Result(0, output.getvalue(), folder / "run")
     found = [run.steps[0]["loss"], run.steps[0]["grad_norm"], run.metrics["loss"]]
     return [abs(ours / theirs - 1) for ours, theirs in zip(found, expected)], run

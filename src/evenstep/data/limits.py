@@ -35,11 +35,11 @@ def make_planner(task: Task, model: nn.Module, split: Split, backend: Backend, t
     longest = max(int(split.examples.lengths.max(initial=1)), (split.stream and task.max_length) or 1)
     if device == "cpu":
         max_tokens = tokens_on_a_cpu(task, longest, training)
+    elif config.max_micro_batch_size:
+        max_tokens = math.inf
     else:
         attended = longest * (PACKED_LENGTH if backend.fixed_shapes and task.packs and training else 1)
-        max_tokens = (
-            math.inf if config.max_micro_batch_size else tokens_that_fit(model, attended, backend, training)
-        )
+        max_tokens = tokens_that_fit(model, attended, backend, training)
     planner = Planner(
         processes,
         overhead=micro_batch_overhead(device, *count_weights(model)),
@@ -81,16 +81,15 @@ def make_ladder(planner: Planner, task: Task, split: Split, longest: int, traini
         trial = replace(planner, ladder=ladder, processes=devices)
         return [[cut.shape for cut in trial.plan(lengths, 0) if cut.shape] for lengths in tried]
 
+    # With the optimizer's graphs and a shape for outliers, training compiles at most 12 times.
     most = Rungs(2, 2) if config.torch_compile else Rungs(5 if training else 3, 3)
     return choose_ladder(candidates, try_out, most, planner.overhead)
 
 
 def evaluation_batches(task: Task, split: Split, processes: int) -> list[GlobalBatch]:
     """The examples of each gather. A loss that couples examples gets batches as large as in training."""
-    in_groups = virtual_devices(task, training=False)
-    return batches_by_length(
-        split.examples, task.config.batch_size if in_groups else MAX_EVAL_EXAMPLES * processes
-    )
+    size = task.config.batch_size if virtual_devices(task, training=False) else MAX_EVAL_EXAMPLES * processes
+    return batches_by_length(split.examples, size)
 
 
 def virtual_devices(task: Task, training: bool) -> int | None:

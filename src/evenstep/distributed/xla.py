@@ -12,6 +12,7 @@ import torch_xla.core.xla_model as xm
 import torch_xla.utils.checkpoint
 from accelerate import Accelerator
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from evenstep.config import Config
 from evenstep.distributed.backend import USUAL_MEMORY, Backend, Rebuild, saved_buffers
@@ -61,6 +62,9 @@ class Xla(Backend):
         moved: dict[int, Any] = {}
         for part, name, was in slots:
             part._parameters[name] = moved.setdefault(was, part._parameters[name])
+        # Of transformers' ways to run a mixture of experts, only this one has fixed shapes and works here.
+        for model in (part for part in module.modules() if isinstance(part, PreTrainedModel)):
+            model.set_experts_implementation("batched_mm")
 
     def autocast(self) -> AbstractContextManager:
         return torch.autocast("xla", torch.bfloat16, enabled=self.precision == "bf16")

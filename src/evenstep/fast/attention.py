@@ -48,15 +48,15 @@ def attention(
         if spans.one_by_one:
             examples = zip(*(tensor.split(spans.lengths, dim=2) for tensor in (query, key, value)))
             kwargs["is_causal"] = spans.causal
-            return torch.cat(
-                [sdpa_attention_forward(module, *e, None, **kwargs)[0] for e in examples], 1
-            ), None
+            outputs = [sdpa_attention_forward(module, *example, None, **kwargs)[0] for example in examples]
+            return torch.cat(outputs, dim=1), None
         if spans.varlen and not kwargs.get("dropout") and torch.is_autocast_enabled(query.device.type):
             dtype = torch.get_autocast_dtype(query.device.type)
             return varlen(query.to(dtype), key.to(dtype), value.to(dtype), spans, kwargs.get("scaling")), None
     if attention_mask is None and key.shape[1] < query.shape[1] and query.shape[2] > 1 and lacks_flash(query):
         # Of CUDA's other kernels, only the one that holds every score takes fewer keys than queries.
-        return sdpa_attention_forward(causal_as(module), query, *per_head(query, key, value), None, **kwargs)
+        ungrouped = SimpleNamespace(is_causal=getattr(module, "is_causal", True))
+        return sdpa_attention_forward(ungrouped, query, *per_head(query, key, value), None, **kwargs)
     return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
 
 
@@ -65,11 +65,6 @@ def lacks_flash(query: Tensor) -> bool:
         return False
     in_16_bits = query.element_size() == 2 or torch.is_autocast_enabled("cuda")
     return not in_16_bits or torch.cuda.get_device_capability(query.device) < (8, 0)
-
-
-def causal_as(module: nn.Module) -> Any:
-    """A stand-in for the module that says nothing of its groups of heads."""
-    return SimpleNamespace(is_causal=getattr(module, "is_causal", True))
 
 
 def per_head(query: Tensor, *grouped: Tensor) -> list[Tensor]:

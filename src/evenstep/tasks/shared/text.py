@@ -26,6 +26,7 @@ from evenstep.tasks.shared.lora import without_adapters
 from evenstep.tasks.shared.pretrained import Pretrained
 
 POSITIONS_AFTER_PADDING = ("roberta", "xlm-roberta", "camembert", "mpnet", "longformer", "data2vec-text")
+CACHES = {"use_cache": "use_cache", "use_mems": "use_mems_eval"}  # by argument; the second is XLNet's
 LONG_TEXT = 100_000  # characters
 TEXT_NAMES = ("text", "sentence", "review", "content", "comment", "comment_text", "tweet", "body", "document")
 
@@ -213,7 +214,9 @@ class TextTask(Pretrained):
         return model(**batch["inputs"], **kwargs)
 
     def logits(self, model: nn.Module, batch: Batch) -> Tensor:
-        no_cache = {"use_cache": False} if getattr(self.model_config, "use_cache", False) else {}
+        no_cache = {
+            name: False for name, setting in CACHES.items() if getattr(self.model_config, setting, False)
+        }
         return self.run(model, batch, **no_cache).logits
 
     def packed_size(self, batch: Batch) -> int | None:
