@@ -56,7 +56,7 @@ def flags_of(case, folder):
         ("causal-lm phimoe", "depends on nothing"),
         ("chat phi3 longrope", ONE_LENGTH),
         ("seq2seq prophetnet", ONE_LENGTH),
-        ("seq2seq switch_transformers router loss", "adds a loss of its own"),
+        ("seq2seq switch_transformers router loss", ONE_LENGTH),
         ("image-classification beit", "depends on nothing"),
     ],
 )
@@ -70,6 +70,7 @@ def test_a_routers_loss_is_trained_and_named_and_stays_out_of_the_perplexity(tmp
     run = compared(case, tmp_path / "with")
     without = compared(case._replace(settings={}), tmp_path / "without")
     (step,), (plain,) = run.steps, without.steps
+    assert "adds a loss of its own" in run.output and ONE_LENGTH not in run.output
     assert step["loss_model_aux"] == pytest.approx(step["loss"] - plain["loss"], abs=1e-5)
     assert step["loss_model_aux"] > 1e-3 and "loss_model_aux" not in plain
     assert run.metrics["perplexity"] == pytest.approx(without.metrics["perplexity"], rel=1e-5)

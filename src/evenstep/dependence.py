@@ -58,12 +58,14 @@ class Probe:
     module: Any
     """The task's model and loss, as module.py joins them."""
 
+    only_model_aux: bool = False
+
     def score(self, examples: list[Data], length: int | None = None) -> list[Score]:
         device = next(self.module.parameters()).device
         batch = self.module.task.collate(deepcopy(examples), length)  # which may take them apart
         with computing_in_float32(self.module):
             output, losses = self.module.run(send_to_device(batch, device), len(examples))
-        total = task_loss(losses).cpu()
+        total = (losses[MODEL_AUX] if self.only_model_aux else task_loss(losses)).cpu()
         classifies = isinstance(output, Tensor) and output.ndim == 2 and len(output) == len(examples)
         return list(map(Score, total, output.float().cpu() if classifies else [None] * len(examples)))
 
@@ -99,6 +101,9 @@ def find_dependence(module: Any, train: Split | None, held_out: Split | None) ->
         length = task.max_length if train and train.stream else None  # longer rows may come
         module.eval()
         at_rest = try_company(probe, examples, length, longest, found)
+        if task.model_aux_loss and not found.coupling:  # some routers count padding among their tokens
+            aux = Probe(module, only_model_aux=True)
+            found.padding |= not aux.agree(aux.afresh(examples[:1]), aux.afresh(examples[:1], longest))
         train_mode(module)
         # A model may act otherwise in training without dropout: a router may add noise, or limit an expert.
         if train and not (found.dropout or found.batch_norm or found.other):
