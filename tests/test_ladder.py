@@ -42,7 +42,7 @@ def test_packing_leaves_little_padding_in_few_shapes(median, longest, share, chi
 
 def test_without_packing_short_examples_come_in_larger_micro_batches():
     padding, shapes = planned(20, 1024, 256)
-    assert padding < 0.7 and len(shapes) <= 3  # 0.97 in one shape
+    assert 1 - padding > 4 * 27 / 1024 and len(shapes) == 2  # four times the real tokens of a single shape
     assert len({shape.size for shape in shapes}) > 1
     assert all(shape.size * shape.length <= 16384 for shape in shapes)
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 ATTENTION_PARITY = 1500  # the length at which attention costs about as much as the rest of a layer
 ALIGNMENT = 8
+GRAPHS = 6  # for the rungs. The rest of a training step takes about five
 
 
 class Shape(NamedTuple):
@@ -27,13 +28,6 @@ class Shape(NamedTuple):
     @property
     def computed(self) -> tuple[int, int]:
         return self.packed or (self.size, self.length)
-
-
-class Rungs(NamedTuple):
-    """How many a ladder may have. A shape that also adds to earlier gradients is compiled twice."""
-
-    alone: int
-    accumulating: int
 
 
 Pass = tuple[Shape, list[list[int]]]
@@ -117,7 +111,10 @@ def evenly(size: int, room: float) -> int:
 
 
 def choose_ladder(
-    candidates: Iterable[Ladder], try_out: Callable[[Ladder], list[list[Shape]]], most: Rungs, overhead: float
+    candidates: Iterable[Ladder],
+    try_out: Callable[[Ladder], list[list[Shape]]],
+    overhead: float,
+    most_rungs: int | None,
 ) -> Ladder:
     """The one that costs least with its best rungs. `try_out` gives one process's shapes in each step."""
 
@@ -126,9 +123,11 @@ def choose_ladder(
         if ladder.sequences:
             needs = [shape.packed[1] for step in steps for shape in step if shape.packed]
         else:
-            needs = [ladder.longest, *(shape.length for step in steps for shape in step)]
-        count = most.accumulating if max(map(len, steps)) > 1 else most.alone
-        return replace(ladder, rungs=best_rungs(needs, count))
+            of_examples = (shape.length for step in steps for shape in step for _ in range(shape.size))
+            needs = [ladder.longest, *of_examples]
+        # A shape compiles again to add to earlier gradients, and a padded one when its mask is looked at.
+        graphs_of_a_rung = 1 + (max(map(len, steps)) > 1) + (not ladder.sequences)
+        return replace(ladder, rungs=best_rungs(needs, most_rungs or min(5, GRAPHS // graphs_of_a_rung)))
 
     def cost(ladder: Ladder) -> float:
         return sum(overhead + work(*shape.computed) for step in try_out(ladder) for shape in step)

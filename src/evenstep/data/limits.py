@@ -11,7 +11,7 @@ from evenstep.data.global_batches import GlobalBatch, batches_by_length, global_
 from evenstep.data.splits import Split
 from evenstep.distributed.backend import Backend
 from evenstep.distributed.gathering import from_everyone
-from evenstep.ladder import Ladder, Rungs, Shape, choose_ladder, evenly
+from evenstep.ladder import Ladder, Shape, choose_ladder, evenly
 from evenstep.planning import Planner, micro_batch_overhead
 from evenstep.tasks.base import Task
 
@@ -81,9 +81,8 @@ def make_ladder(planner: Planner, task: Task, split: Split, longest: int, traini
         trial = replace(planner, ladder=ladder, processes=devices)
         return [[cut.shape for cut in trial.plan(lengths, 0) if cut.shape] for lengths in tried]
 
-    # With the optimizer's graphs and a shape for outliers, training compiles at most 12 times.
-    most = Rungs(2, 2) if config.torch_compile else Rungs(5 if training else 3, 3)
-    return choose_ladder(candidates, try_out, most, planner.overhead)
+    most_rungs = 2 if config.torch_compile else None if training else 3
+    return choose_ladder(candidates, try_out, planner.overhead, most_rungs)
 
 
 def evaluation_batches(task: Task, split: Split, processes: int) -> list[GlobalBatch]:
