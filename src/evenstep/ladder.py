@@ -29,6 +29,10 @@ class Shape(NamedTuple):
     def computed(self) -> tuple[int, int]:
         return self.packed or (self.size, self.length)
 
+    @property
+    def tokens(self) -> int:
+        return math.prod(self.computed)
+
 
 Pass = tuple[Shape, list[list[int]]]
 """One micro-batch on every process: their shape, and each one's positions in the global batch."""

@@ -169,8 +169,6 @@ class Loader:
             keys = [None if batch.epoch is None else [seed, batch.epoch, int(n)] for n in batch.ids[chosen]]
             examples = [(batch.examples.data[index], key) for index, key in zip(chosen, keys)]
             ids = batch.ids[cut.members].tolist() + [-1] * (cut.size - len(cut.members))
-            tokens = (
-                math.prod(cut.shape.computed) if cut.shape else self.planner.tokens(lengths[chosen].tolist())
-            )
+            tokens = cut.shape.tokens if cut.shape else self.planner.tokens(lengths[chosen].tolist())
             planned.append(MicroBatch((examples, cut.shape), ids, cut.members, tokens))
         return planned

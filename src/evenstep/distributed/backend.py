@@ -67,10 +67,8 @@ class Backend:
 
     def release_cached_memory(self) -> None:
         """Apple's GPU keeps buffers for each shape that it has seen, and would come to swap."""
-        if (
-            self.accelerator.device.type == "mps"
-            and torch.mps.driver_allocated_memory() > 0.8 * self.memory()
-        ):
+        is_mps = self.accelerator.device.type == "mps"
+        if is_mps and torch.mps.driver_allocated_memory() > 0.8 * self.memory():
             torch.mps.empty_cache()
 
     def describe(self) -> str:

@@ -29,7 +29,7 @@ def token_losses(
 ) -> Tensor:
     """As `cross_entropy(head(hidden), targets, reduction="none")`, for losses that get one weight.
 
-    Negative targets, at the end, are ignored. The backward pass tells `require` whether the rest did.
+    Negative targets, at the end, are ignored. The backward pass tells `require` if the weights were alike.
     """
     return ChunkedLoss.apply(hidden, head.weight, head.bias, targets, torch.is_grad_enabled(), require)
 
@@ -82,10 +82,8 @@ class ChunkedLoss(torch.autograd.Function):
             of_target = logits.sub_(logits.amax(dim=0)).gather(0, ids)
             total = logits.exp_().sum(dim=0)
             losses.append(((total.log() - of_target) * counted)[0])
-            if any(wanted):
-                logits = (
-                    logits.mul_(counted / total).scatter_add_(0, ids, -counted).to(dtype)
-                )  # their gradient
+            if any(wanted):  # turn the logits into their own gradient, in place
+                logits = logits.mul_(counted / total).scatter_add_(0, ids, -counted).to(dtype)
             if wanted[0]:
                 d_hidden.append((logits.T @ matrix).float())
             if wanted[1]:
@@ -101,11 +99,12 @@ class ChunkedLoss(torch.autograd.Function):
         (d_hidden, d_weight, d_bias), ctx.gradients = ctx.gradients, None
         if d_hidden is not None:
             d_hidden *= d_losses[:, None]
+        if d_weight is not None or d_bias is not None:
+            # These were summed over the tokens before any token's weight was known.
+            differs = (d_losses - d_losses[:1]).abs() > 1e-5 * d_losses[:1].abs()
+            ctx.require(~(differs & ctx.counted).any())
         for summed, shrunk_by in ((d_weight, ctx.shrinkage), (d_bias, 1)):
             if summed is not None:
-                # These were summed over the tokens before any token's weight was known.
-                differs = (d_losses - d_losses[:1]).abs() > 1e-5 * d_losses[:1].abs()
-                ctx.require(~(differs & ctx.counted).any())
                 summed *= d_losses[:1].sum() * shrunk_by
         return d_hidden, d_weight, d_bias, None, None, None
 

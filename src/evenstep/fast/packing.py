@@ -49,6 +49,15 @@ def indices_of(sequences: list[list[int]], width: int, lengths: list[int], padde
     return {name: torch.from_numpy(array) for name, array in indices.items()}
 
 
+def indices_in_shape(mask: Tensor, count: int, width: int) -> dict[str, Any] | None:
+    """For a fixed shape. None if the examples don't fit, as when a task understates their lengths."""
+    lengths = mask.sum(dim=1).tolist()
+    sequences = deal(lengths, count)
+    if widest(sequences, lengths) > width:
+        return None
+    return indices_of(sequences, width, lengths, mask.shape[1])
+
+
 @dataclass
 class Packing:
     """How one kind of model takes packed sequences."""

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from evenstep.errors import UserError
 from evenstep.fast.attention import VARLEN, probe_varlen
 from evenstep.fast.gelu import use_any_shape_gelu
-from evenstep.fast.packing import PACKING, Packing, indices_of, probe_packing
+from evenstep.fast.packing import PACKING, Packing, indices_in_shape, probe_packing
 from evenstep.fast.probing import SHORT, Unfit, trying
-from evenstep.ladder import Shape, deal, widest
+from evenstep.ladder import Shape
 from evenstep.readers import Column, Row
 from evenstep.storage import digest
 from evenstep.tasks.base import Batch, Conditions, Data, pad
@@ -118,10 +118,8 @@ class TextTask(Pretrained):
         """As the tokenizer's own call, which takes nearly twice as long since it also finds every offset."""
         tokenizer, plain = self.tokenizer, transformers.PreTrainedTokenizerFast
         settings = {"truncation": bool(limit), "max_length": limit, "return_attention_mask": False}
-        if any(
-            getattr(type(tokenizer), name) is not getattr(plain, name)
-            for name in ("__call__", "_encode_plus")
-        ):
+        methods = ("__call__", "_encode_plus")
+        if any(getattr(type(tokenizer), name) is not getattr(plain, name) for name in methods):
             return tokenizer(texts, verbose=False, **settings).data
         keys = tokenizer([""], **settings).keys()  # the call hands its settings to the backend
         encodings = tokenizer.backend_tokenizer.encode_batch_fast(texts)
@@ -198,15 +196,10 @@ class TextTask(Pretrained):
         return {"inputs": inputs}
 
     def fit_fast_paths(self, batch: Batch, shape: Shape, real: int) -> Batch:
-        if not (shape.packed and "inputs" in batch):
-            return batch
-        (count, width), mask = shape.packed, batch["inputs"]["attention_mask"]
-        lengths = mask.sum(dim=1).tolist()
-        if (
-            widest(sequences := deal(lengths, count), lengths) > width
-        ):  # the task's examples understate theirs
-            return batch
-        return batch | {"packed": indices_of(sequences, width, lengths, mask.shape[1])}
+        if shape.packed and "inputs" in batch:
+            places = indices_in_shape(batch["inputs"]["attention_mask"], *shape.packed)
+            return batch | {"packed": places} if places else batch
+        return batch
 
     def run(self, model: nn.Module, batch: Batch, **kwargs: Any) -> Any:
         if self.packing and "packed" in batch:
@@ -214,9 +207,7 @@ class TextTask(Pretrained):
         return model(**batch["inputs"], **kwargs)
 
     def logits(self, model: nn.Module, batch: Batch) -> Tensor:
-        no_cache = {
-            name: False for name, setting in CACHES.items() if getattr(self.model_config, setting, False)
-        }
+        no_cache = {name: False for name in CACHES if getattr(self.model_config, CACHES[name], False)}
         return self.run(model, batch, **no_cache).logits
 
     def packed_size(self, batch: Batch) -> int | None:
