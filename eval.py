@@ -19,7 +19,7 @@ from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
 from evenstep.config import Config
-from evenstep.data.limits import evaluation_batches
+from evenstep.data.cutting import evaluation_batches
 from evenstep.data.micro_batches import Loader, Share
 from evenstep.data.splits import Split, load_eval_split
 from evenstep.distributed.backend import Backend

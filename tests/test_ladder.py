@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from evenstep.config import Config
+from evenstep.data.cutting import evaluation_batches, make_ladder
 from evenstep.data.examples import Examples
 from evenstep.data.global_batches import global_batches
-from evenstep.data.limits import evaluation_batches, make_ladder
 from evenstep.ladder import best_rungs
 from evenstep.planning import Planner
 from evenstep.tasks.base import Dependence

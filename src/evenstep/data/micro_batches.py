@@ -12,9 +12,9 @@ import numpy as np
 from torch import Tensor, nn
 
 from evenstep.data.collating import Collator, MicroBatch, choose_workers, raise_if_error
+from evenstep.data.cutting import avoids_padding, make_planner
 from evenstep.data.examples import name_rows
 from evenstep.data.global_batches import GlobalBatch
-from evenstep.data.limits import avoids_padding, make_planner
 from evenstep.data.splits import Split
 from evenstep.distributed.backend import Backend
 from evenstep.distributed.gathering import from_everyone, gather_numbers

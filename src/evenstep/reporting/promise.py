@@ -2,8 +2,8 @@
 
 import logging
 
+from evenstep.data.cutting import avoids_padding, virtual_devices
 from evenstep.data.global_batches import GlobalBatch
-from evenstep.data.limits import avoids_padding, virtual_devices
 from evenstep.data.micro_batches import Loader
 from evenstep.tasks.base import Task
 
