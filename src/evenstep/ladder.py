@@ -46,15 +46,18 @@ def work(sequences: int, length: int) -> float:
     return sequences * length * (1 + length / ATTENTION_PARITY)
 
 
-def deal(lengths: Sequence[int], count: int, most: float = math.inf) -> list[list[int]]:
-    """Into `count` parts of about the same sum, with at most `most` examples in each, longest first."""
+def deal(
+    lengths: Sequence[int], count: int, most: float = math.inf, speeds: Sequence[float] | None = None
+) -> list[list[int]]:
+    """Into `count` parts of at most `most` examples. Each, from the longest, goes where work ends first."""
     parts: list[list[int]] = [[] for _ in range(count)]
-    sums = [(0, part) for part in range(count)]
+    speeds = speeds or [1] * count
+    busy = sorted((0.0, -speed, part) for part, speed in enumerate(speeds))
     for example in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
-        total, part = heapq.heappop(sums)
+        until, rank, part = heapq.heappop(busy)
         parts[part].append(example)
         if len(parts[part]) < most:
-            heapq.heappush(sums, (total + lengths[example], part))
+            heapq.heappush(busy, (until + lengths[example] / speeds[part], rank, part))
     return parts
 
 

@@ -5,14 +5,13 @@ plans from the same lengths and takes its own part, which needs no communication
 tokens and are constants, not timings, so that a run repeats bit for bit.
 """
 
-import heapq
 import math
 from bisect import bisect_right
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
-from evenstep.ladder import Ladder, Shape
+from evenstep.ladder import Ladder, Shape, deal
 
 MOST_BOUNDARIES = 96  # places tried for a cut; the search is quadratic in them
 # For each weight, and for the launches. Only the CPU's are measured. A TPU launches a whole graph at once.
@@ -84,8 +83,9 @@ class Planner:
         order = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
         if self.lockstep:
             return self._plan_in_lockstep(order, lengths, process, kinds)
-        split = self._split_greedily if self.packed else self._split_by_length
-        shares = split([lengths[i] for i in order], speeds or [1.0] * self.processes)
+        if self.packed:  # without padding only the sums matter
+            return self.cut(deal(lengths, self.processes, speeds=speeds)[process], lengths, kinds)
+        shares = self._split_by_length([lengths[i] for i in order], speeds or [1.0] * self.processes)
         return self.cut([order[i] for i in shares[process]], lengths, kinds)
 
     def cut(self, share: Sequence[int], lengths: Sequence[int], kinds: Kinds = None) -> list[Cut]:
@@ -119,17 +119,6 @@ class Planner:
         groups = [g for part in by_kind(order, kinds) for g in self._group(part, lengths, self.processes)]
         own = [group[process :: self.processes] for group in groups]
         return [Cut(members, max(len(members), 1)) for members in own]
-
-    def _split_greedily(self, lengths: list[int], speeds: Sequence[float]) -> list[Sequence[int]]:
-        """Without padding only the sums matter: give each example to the process that is free first."""
-        shares: list[list[int]] = [[] for _ in speeds]
-        busy = [(0.0, -speed, process) for process, speed in enumerate(speeds)]
-        heapq.heapify(busy)
-        for position, length in enumerate(lengths):
-            until, rank, process = busy[0]
-            shares[process].append(position)
-            heapq.heapreplace(busy, (until + length / speeds[process], rank, process))
-        return list(shares)
 
     def _split_by_length(self, lengths: list[int], speeds: Sequence[float]) -> list[Sequence[int]]:
         """Give each process a stretch of similar lengths, so that the slowest finishes soonest."""
