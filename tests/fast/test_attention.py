@@ -22,7 +22,7 @@ INPUTS = {"input_ids": torch.arange(400).view(4, 100) % 37 + 2, "attention_mask"
 @pytest.fixture
 def kernel(monkeypatch):
     """In place of the operator behind torch's `varlen_attn`, as its documentation describes it."""
-    if "enable_gqa" not in pytest.importorskip("torch.nn.attention.varlen").varlen_attn.__kwdefaults__:
+    if "window_size" not in pytest.importorskip("torch.nn.attention.varlen").varlen_attn.__kwdefaults__:
         pytest.skip("this torch's varlen_attn is older")
     calls = []
 
@@ -32,7 +32,7 @@ def kernel(monkeypatch):
         assert longest == max(lengths) and bounds[0] == 0
         calls.append(lengths)
         examples = zip(*(tensor.transpose(0, 1).split(lengths, dim=1) for tensor in (query, key, value)))
-        settings = {"is_causal": causal, "scale": scale, "enable_gqa": True}
+        settings = {"is_causal": causal, "scale": scale}
         outputs = [functional.scaled_dot_product_attention(*example, **settings) for example in examples]
         return torch.cat(outputs, dim=1).transpose(0, 1), None, None
 

@@ -73,7 +73,7 @@ def test_varlen_attention_matches_the_mask(run, device, tmp_path, record_propert
     for key in ("loss", "grad_norm"):
         assert fast.steps[0][key] == pytest.approx(plain.steps[0][key], rel=0.02)
     has_kernel = (
-        device == "cuda" and torch.cuda.get_device_capability() >= (8, 0) and torch.__version__ >= "2.13"
+        device == "cuda" and torch.cuda.get_device_capability() >= (8, 0) and torch.__version__ >= "2.11"
     )
     assert not has_kernel or "packing, varlen attention" in fast.output
     record_property("figure", f"{kind} {'with' if 'packing, varlen' in fast.output else 'without'} it")

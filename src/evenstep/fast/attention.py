@@ -69,16 +69,17 @@ def lacks_flash(query: Tensor) -> bool:
 
 def per_head(query: Tensor, *grouped: Tensor) -> list[Tensor]:
     """In grouped-query attention, several heads share their keys and values."""
-    return [tensor.repeat_interleave(query.shape[1] // tensor.shape[1], dim=1) for tensor in grouped]
+    sharing = query.shape[1] // grouped[0].shape[1]
+    return [tensor.repeat_interleave(sharing, dim=1) if sharing > 1 else tensor for tensor in grouped]
 
 
 def varlen(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float | None) -> Tensor:
-    from torch.nn.attention.varlen import varlen_attn  # an older torch lacks it, and fails the probe
+    from torch.nn.attention.varlen import varlen_attn  # a torch before 2.11 fails the probe here
 
     q, k, v = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
     longest, window = max(spans.lengths), (-1, 0 if spans.causal else -1)
-    settings: dict[str, Any] = {"scale": scale, "window_size": window, "enable_gqa": True}
-    output: Any = varlen_attn(q, k, v, spans.bounds, spans.bounds, longest, longest, **settings)
+    (k, v), bounds = per_head(q, k, v), spans.bounds  # torch 2.11 has no `enable_gqa`
+    output: Any = varlen_attn(q, k, v, bounds, bounds, longest, longest, scale=scale, window_size=window)
     return output.unflatten(0, (len(query), -1))
 
 
