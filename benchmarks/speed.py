@@ -98,19 +98,18 @@ def compare(workload: str, data: Path, repeats: int, scale: int) -> None:
 
 
 def print_table(results: dict[str, list[dict[str, float]]], tokens: int, least_seconds: float) -> None:
-    def median(one: str, key: str) -> float:
-        return statistics.median(result[key] for result in results[one])
-
+    """A machine's speed drifts, so a lead compares runs of one round. The other columns are the first's."""
     print("| Contender | Tokens/s | evenstep's lead | Padding | Peak GB | Start-up s | Of the limit |")
     print("|---" * 7 + "|")
     for one, runs in results.items():
-        speeds, seconds = [tokens / result["seconds"] for result in runs], median(one, "seconds")
-        spread = f" ({min(speeds):.0f}-{max(speeds):.0f})" * (len(runs) > 1)
-        padding = runs[0]["padding"] if "padding" in runs[0] else 1 - tokens / median(one, "padded_tokens")
+        first = runs[0]
+        leads = [theirs["seconds"] / ours["seconds"] for theirs, ours in zip(runs, results["evenstep"])]
+        spread = f" ({min(leads):.2f}-{max(leads):.2f})" * (min(leads) < max(leads))
+        padding = first["padding"] if "padding" in first else 1 - tokens / first["padded_tokens"]
         print(
-            f"| {one} | {tokens / seconds:.0f}{spread} | {seconds / median('evenstep', 'seconds'):.2f}x "
-            f"| {padding:.0%} | {median(one, 'peak') / 1e9:.2f} | {median(one, 'start-up'):.1f} "
-            f"| {least_seconds / seconds:.0%} |"
+            f"| {one} | {tokens / first['seconds']:.0f} | {statistics.median(leads):.2f}x{spread} "
+            f"| {padding:.0%} | {first['peak'] / 1e9:.2f} | {first['start-up']:.1f} "
+            f"| {least_seconds / first['seconds']:.0%} |"
         )
 
 
