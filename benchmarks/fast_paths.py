@@ -39,6 +39,7 @@ TRIALS: list[tuple[str, str, str, Any]] = [
     ("First tokens only", "sst2", "tasks.text_classification.probe_first_token", unfit),
     ("Attention by example", "lora", "fast.packing.LONG_ENOUGH_TO_SPLIT", math.inf),
     ("The chunked LM head", "wikitext", "tasks.shared.next_token.probe_head", unfit),
+    ("GELU in one kernel", "wikitext", "tasks.shared.text.replace_gelus", lambda model, on_cpu: None),
 ]
 
 

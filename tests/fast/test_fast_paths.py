@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from evenstep.fast import lm_head
 from evenstep.fast.first_token import only_at, probe_first_token
-from evenstep.fast.gelu import AnyShapeGELU, use_any_shape_gelu
+from evenstep.fast.gelu import AnyShapeGELU, replace_gelus
 from evenstep.fast.packing import Packing, probe_packing
 from evenstep.fast.probing import Unfit, left_as_found, trying
 from tests.support import faults
@@ -151,11 +151,14 @@ def test_a_head_that_scales_or_caps_its_logits_is_not_chunked(kind, settings, pl
         lm_head.probe_head(model, lambda inputs: model(**inputs).logits)
 
 
-def test_the_gelu_for_any_shape_is_the_same_function():
-    model, ids = build("bert", "MaskedLM"), torch.arange(2, 20)[None]
+@pytest.mark.parametrize(
+    ("kind", "head", "gelu"), [("bert", "MaskedLM", AnyShapeGELU), ("gpt2", "CausalLM", torch.nn.GELU)]
+)
+def test_a_replaced_gelu_is_the_same_function(kind, head, gelu):
+    model, ids = build(kind, head), torch.arange(2, 20)[None]
     swapped = copy.deepcopy(model)
-    use_any_shape_gelu(swapped)
-    assert isinstance(swapped.bert.encoder.layer[0].intermediate.intermediate_act_fn, AnyShapeGELU)
+    replace_gelus(swapped, on_cpu=True)
+    assert gelu in set(map(type, swapped.modules())) - set(map(type, model.modules()))
     results = [with_gradients(one(ids).logits, one) for one in (swapped, model)]
     torch.testing.assert_close(*results)
 

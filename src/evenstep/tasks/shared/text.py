@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from evenstep.errors import UserError
 from evenstep.fast.attention import VARLEN, probe_varlen
-from evenstep.fast.gelu import use_any_shape_gelu
+from evenstep.fast.gelu import replace_gelus
 from evenstep.fast.packing import PACKING, Packing, indices_in_shape, probe_packing
 from evenstep.fast.probing import SHORT, Unfit, trying
 from evenstep.ladder import Shape
@@ -165,8 +165,7 @@ class TextTask(Pretrained):
 
     def speed_up(self, model: nn.Module, conditions: Conditions) -> None:
         self.fixed_shapes = conditions.fixed_shapes
-        if conditions.on_cpu:
-            use_any_shape_gelu(model)
+        replace_gelus(model, conditions.on_cpu)
         if not self.may_pack:
             return
         # Packing is tried again on the longest row, in dependence.py. A stream's hasn't been seen yet.
