@@ -1,6 +1,6 @@
 """evenstep against Trainer and TRL: the same model, rows, global batch, precision and threads.
 
-    python -m benchmarks.speed WORKLOAD --data FOLDER [--repeats 3] [--scale 1]
+    python -m benchmarks.speed WORKLOAD --data FOLDER [--repeats 3] [--scale 1] [--mixed_precision no]
 
 FOLDER holds sst2/train_67349.tsv, sst2/dev.tsv, wikitext2/test.txt and self_instruct/seed_tasks.jsonl. TRL
 comes with `pip install -e ".[benchmark]"`. Every run is a new process. All contenders run once, and then
@@ -16,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -64,11 +65,12 @@ def run(contender: str, workload: Workload, folder: Path) -> dict[str, float]:
     return result
 
 
-def matmul_rate() -> float:
+def matmul_rate(mixed_precision: str) -> float:
     """The best floating-point operations a second that a large product reaches."""
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     side = 2048 if device.type == "cpu" else 8192
-    matrix, times = torch.randn(side, side, device=device), []
+    dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(mixed_precision)
+    matrix, times = torch.randn(side, side, device=device, dtype=dtype), []
     for _ in range(8):
         began = time.perf_counter()
         (matrix @ matrix)[0, 0].item()
@@ -76,20 +78,21 @@ def matmul_rate() -> float:
     return 2 * side**3 / min(times)
 
 
-def compare(workload: str, data: Path, repeats: int, scale: int) -> None:
+def compare(workload: str, data: Path, repeats: int, scale: int, mixed_precision: str) -> None:
     job, peers = WORKLOADS[workload], ["group_by_length"]
+    job = replace(job, flags=job.flags | {"mixed_precision": mixed_precision})
     if job.steps:
         peers += ["batch_rebalance 2", "batch_rebalance 4"]
         peers += ["TRL padding_free"] * (job.flags["task"] != "text-classification")
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        size, rates = write_inputs(job, data, folder, scale), [matmul_rate()]
+        size, rates = write_inputs(job, data, folder, scale), [matmul_rate(mixed_precision)]
         results = {one: [run(one, job, folder)] for one in ("defaults", *peers, "evenstep")}
         assert results["evenstep"][0].get("tokens", size["tokens"]) == size["tokens"], "it got other examples"
         best = min(peers, key=lambda peer: results[peer][0]["seconds"])
         results[f"{best} + allocator"] = [run(f"{best} + allocator", job, folder)]
         for _ in range(repeats - 1):
-            rates.append(matmul_rate())
+            rates.append(matmul_rate(mixed_precision))
             for one in (best, "evenstep"):
                 results[one].append(run(one, job, folder))
     rate = statistics.median(rates)
@@ -119,4 +122,5 @@ if __name__ == "__main__":
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--scale", type=int, default=1, help="Multiplies the timed steps; use 10 on a GPU.")
+    parser.add_argument("--mixed_precision", choices=["no", "bf16", "fp16"], default="no")
     compare(**vars(parser.parse_args()))

@@ -42,11 +42,14 @@ def make_trainer(
         "prediction_loss_only": True,  # or it would keep every logit of the evaluation
         "save_strategy": "no",
         "disable_tqdm": True,
+        "use_cpu": not torch.accelerator.is_available(),
+        "bf16": job["mixed_precision"] == "bf16",
+        "fp16": job["mixed_precision"] == "fp16",
     }
     if setting.startswith("TRL"):
         import trl
 
-        own = {"padding_free": True, "max_length": None, "bf16": False, "gradient_checkpointing": False}
+        own = {"padding_free": True, "max_length": None, "gradient_checkpointing": False}
         arguments = trl.SFTConfig(folder, **own, **settings)
         return trl.SFTTrainer(model, arguments, None, rows, None, tokenizer, optimizers=(optimizer, None))
     classifies = job["task"] == "text-classification"
