@@ -4,7 +4,6 @@ The logits of a whole batch are usually its largest tensor, and are copied sever
 chunk of them ever exists, and its gradient is computed while it does.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -35,11 +34,10 @@ def token_losses(
 
 
 def token_chunks(tokens: int, vocabulary: int, device: str) -> list[slice]:
-    """In multiples of 8, which the fast 16-bit kernels want."""
+    """One size in all batches, so freed memory fits the next: a multiple of 8, for the 16-bit kernels."""
     room = LOGITS_IN_A_CHUNK if device == "cpu" else LOGITS_IN_A_CHUNK_OFF_THE_CPU
-    tokens = max(tokens, 1)
-    size = round_up(tokens / math.ceil(tokens * vocabulary / room), ALIGNMENT)
-    return [slice(start, start + size) for start in range(0, tokens, size)]
+    size = round_up(room / vocabulary, ALIGNMENT)
+    return [slice(start, start + size) for start in range(0, max(tokens, 1), size)]
 
 
 def add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
