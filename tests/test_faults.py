@@ -123,7 +123,7 @@ def test_a_dead_peer_gets_one_short_message(tmp_path):
 def test_a_stuck_loader_worker_does_not_keep_the_run_alive(tmp_path):
     flags = [*line_job(tmp_path), "--max_steps", 50, "--dataloader_num_workers", 1, "--ddp_timeout", 3]
     hooks = [
-        faults.freeze_workers_in_step(2),
+        faults.freeze_worker_in_batch(3),
         faults.replace("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 1),
     ]
     train(tmp_path / "a", *flags, hooks=hooks, timeout=60).refused("loader worker", "--ddp_timeout")

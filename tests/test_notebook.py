@@ -46,6 +46,7 @@ def test_the_notebook_runs_top_to_bottom_and_takes_an_edit_of_its_clone(tiny, tm
     notebook.cells.insert(notebook.cells.index(resuming), nbformat.v4.new_code_cell(OWN_CELL))
     client, drawn = NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}), []
     process = client.process_message
+    client.coalesce_streams = True  # the kernel may send the words of one print apart
     client.process_message = lambda message, *rest: drawn.append(message) or process(message, *rest)
 
     client.execute()

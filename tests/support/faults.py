@@ -3,8 +3,8 @@
 import errno
 import fcntl
 import importlib
+import itertools
 import json
-import multiprocessing
 import os
 import resource
 import signal
@@ -17,6 +17,7 @@ from functools import partial
 import pytest
 import torch
 
+from evenstep.data.collating import Collator
 from evenstep.errors import UserError
 from evenstep.module import TaskModule
 from tests.support.launch import free_port, wait_until
@@ -396,12 +397,16 @@ def mistake_in_step(step, process):
 
 
 @hook
-def freeze_workers_in_step(step):
-    def action(now, _):
-        for worker in multiprocessing.active_children() if now == step else ():
-            os.kill(worker.pid, signal.SIGSTOP)
+def freeze_worker_in_batch(number):
+    """By itself. Stopped from outside, it might hold one of torch's locks, which a task's code never does."""
+    plain, made = Collator.__getitem__, itertools.count(1)
 
-    before_step(action)
+    def make(collator, planned):
+        if torch.utils.data.get_worker_info() and next(made) == number:
+            signal.raise_signal(signal.SIGSTOP)
+        return plain(collator, planned)
+
+    Collator.__getitem__ = make
 
 
 @hook
