@@ -3,11 +3,10 @@
 accelerate launch train.py --config recipes/question_answering.yaml
 """
 
-import logging
 import re
 import string
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +30,7 @@ class QuestionAnswering(TextTask):
         (Column("paragraphs", kind="raw"),),
         (Column("question", flag="text_column"), Column("context", flag="text_pair_column"), ANSWERS, START),
     )
+    rows_version, abstains = 2, False
     sample = "sample:questions.json"
     default_model = "sentence-transformers/all-MiniLM-L6-v2"
     auto_class, lora_task_type, report_kind = "AutoModelForQuestionAnswering", "QUESTION_ANS", "text"
@@ -40,10 +40,22 @@ class QuestionAnswering(TextTask):
         for row in rows:
             for paragraph in row.pop("paragraphs", ()):
                 for one in paragraph["qas"]:
-                    flat = {"id": one.get("id"), "context": paragraph["context"], "label": one.get("answers")}
+                    answers = [] if one.get("is_impossible") else one.get("answers") or None
+                    flat = {"id": one.get("id"), "context": paragraph["context"], "label": answers}
                     yield with_span(row | flat | {"question": one["question"]})
             if "question" in row:
                 yield with_span(row)
+
+    def input_of(self, row: Row) -> Any:
+        return row["question"], row["context"]
+
+    def fit(self, rows: Sequence[Row]) -> dict[str, Any]:
+        return {"abstains": any(row.get("label") == [""] for row in rows)}
+
+    def review_split(self, rows: Sequence[Row], examples: Sequence[dict]) -> None:
+        """The model may give no answer only if some questions have none, as in SQuAD 2."""
+        super().review_split(rows, examples)
+        self.abstains = self.abstains or self.state.get("abstains") or self.fit(rows)["abstains"]
 
     def encode(self, row: Row) -> list[Example]:
         """Each window has the question. One without the whole answer is to point at its first token."""
@@ -84,7 +96,7 @@ class QuestionAnswering(TextTask):
         return nn.functional.cross_entropy(logits, batch["ends"], reduction="none").sum(dim=1)
 
     def predict(self, model: nn.Module, logits: Tensor, batch: dict[str, Any]) -> dict[str, Tensor]:
-        """Each window's best span, in characters of the context."""
+        """Each window's best span, in characters of the context, and its score for giving no answer."""
         begins, ends = batch["offsets"].unbind(dim=2)
         as_start, as_end = logits.masked_fill(begins[..., None] < 0, -1e9).unbind(dim=2)
         size = logits.shape[1]
@@ -93,18 +105,16 @@ class QuestionAnswering(TextTask):
             (as_start[:, :, None] + as_end[:, None]).masked_fill(~allowed, -3e9).flatten(1).max(dim=1)
         )
         begin, end = begins.gather(1, best[:, None] // size), ends.gather(1, best[:, None] % size)
-        return {"score": score, "span": torch.cat([begin, end], dim=1)}
+        return {"score": score, "none": logits[:, 0].sum(dim=1), "span": torch.cat([begin, end], dim=1)}
 
     def decode(self, row: Row, predicted: list[Any]) -> dict[str, Any]:
-        begin, end = max(predicted, key=lambda window: window["score"])["span"]
+        best = max(predicted, key=lambda window: window["score"])
+        has_none = self.abstains and min(window["none"] for window in predicted) > best["score"]
+        begin, end = (0, 0) if has_none else best["span"]
         return {"prediction": row["context"][begin:end]} | {k: row[k] for k in ("id", "label") if row.get(k)}
 
     def measure(self, lines: list[dict[str, Any]], loss: float) -> dict[str, float]:
         pairs = [(words(x["prediction"]), list(map(words, x["label"]))) for x in lines if "label" in x]
-        if unanswered := len(lines) - len(pairs):
-            logging.getLogger("evenstep").warning(
-                f"{unanswered:,} questions have no answer, and aren't scored."
-            )
         return {
             "exact_match": sum(found in right for found, right in pairs) / len(pairs),
             "f1": sum(max(overlap(found, one) for one in right) for found, right in pairs) / len(pairs),
@@ -120,13 +130,15 @@ class QuestionAnswering(TextTask):
 
 def with_span(row: Row) -> Row:
     """Answers come as SQuAD's list, as the Hub's {"text": [...], "answer_start": [...]}, or as texts."""
-    given, start = row.pop("label", None) or [], row.pop("start", None)
+    given, start = row.pop("label", None), row.pop("start", None)
+    if given is None:
+        return row
     if isinstance(given, dict) and isinstance(given["text"], list):
         given = [dict(zip(given, values)) for values in zip(*given.values())]
     given = given if isinstance(given, list) else [given]
     answers = [one if isinstance(one, dict) else {"text": str(one), "answer_start": start} for one in given]
-    if not answers:
-        return row
+    if not answers:  # the question has none
+        return row | {"label": [""]}
     text, start = answers[0]["text"], answers[0].get("answer_start") or 0
     found = [match.span() for match in re.finditer(re.escape(text), row["context"])]
     if not found:
@@ -150,4 +162,4 @@ def words(text: str) -> list[str]:
 
 def overlap(found: list[str], right: list[str]) -> float:
     shared = (Counter(found) & Counter(right)).total()
-    return 2 * shared / (len(found) + len(right)) if shared else 0.0
+    return 2 * shared / (len(found) + len(right)) if shared else float(found == right)

@@ -10,6 +10,7 @@ import pytest
 # Before any library reads them. With torch_xla installed, nothing may look for a TPU or pick XLA by itself.
 os.environ.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1", USE_TORCH_XLA="0")
 CACHE = os.environ["HF_DATASETS_CACHE"] = tempfile.mkdtemp(prefix="evenstep-cache-")
+os.environ["XDG_STATE_HOME"] = CACHE  # where a run is recorded as this user's
 
 # Under nohup, the runs that tests hang up on would ignore it too. Unlike SIG_IGN, a handler isn't inherited.
 if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:

@@ -100,9 +100,12 @@ class DataFlags:
     ignore_labels: list[str] | None = option(
         None, "Placeholders for a missing label, such as NA or -1.", with_model=True, gives_way=True
     )
+    ignore_columns: list[str] | None = option(
+        None, "Columns of a chat file that the model needn't see.", affects="rows", gives_way=True
+    )
     problem_type: (
         Literal["single_label_classification", "multi_label_classification", "regression"] | None
-    ) = option(None, "Unset: lists are multi-label, fractions are regression, and the rest are classes.")
+    ) = option(None, "Unset: lists are multi-label, fractions are regression, and names are classes.")
     max_length: int | None = option(
         None, "Most tokens in an example. Unset: the model's limit, up to 1,024.", least=2, with_model=True
     )
@@ -192,7 +195,7 @@ class OptimizingFlags:
     )
     metric_for_best_model: str = option("loss", "The metric that decides which is best.", affects="training")
     greater_is_better: bool | None = option(
-        None, "Unset: false for the usual names of losses and errors.", affects="training"
+        None, "Needed unless the metric has a well-known name.", affects="training"
     )
     early_stopping_patience: int | None = option(
         None, "Stop after this many evaluations with no new best; keep the best.", least=1, affects="training"
@@ -306,8 +309,17 @@ class Config(
     inherited: frozenset[str] = frozenset()
     """The flags that were taken from a run folder, and not given this time."""
 
-    resumes_first_release: bool = False
-    """Whether the run is from before labels were recorded, so they must be chosen as they were then."""
+    settled: frozenset[str] = frozenset()
+    """The flags that the model or the run has decided, whatever was given."""
+
+    trained_on: dict[str, Any] = field(default_factory=dict)
+    """The columns of the training data, and what its labels hold. An evaluation file is held to that."""
+
+    older_run: Any = None
+    """For a job on the data of a run that an earlier release began: see migration.py."""
+
+    def settle(self, **flags: Any) -> None:
+        vars(self).update(flags, settled=self.settled.union(flags))
 
     @property
     def keeps_best(self) -> bool:

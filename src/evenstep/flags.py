@@ -13,9 +13,10 @@ from typing import Any, Literal
 from evenstep.config import PATH_FLAGS, SHARED_FLAGS, About, Config, ReadingFlags, about
 from evenstep.distributed.process import clean_exit, is_first, same_launch
 from evenstep.errors import UserError
+from evenstep.own_runs import code_named, not_asked_for, private_part, refuse_others_code
 from evenstep.parsing import Parser, from_words, make_parser, parse_value, to_words
 from evenstep.storage import read_model_notes, read_yaml
-from evenstep.stored_runs import read_run_config
+from evenstep.stored_runs import read_run_config, read_summary
 from evenstep.task_files import refuse_run_on_import
 from evenstep.tasks import (
     BUILT_IN_TASKS,
@@ -69,17 +70,24 @@ def read_keywords(script: Script, flags: Flags) -> Config:
 
 def collect(script: Script, flags: Flags, *, typed: bool) -> Request:
     refuse_run_on_import()
-    from_file = read_flags_file(home_path(flags["config"])) if flags.get("config") else {}
-    flags, from_file = ({str(k): v for k, v in one.items() if v is not None} for one in (flags, from_file))
+    flags = without_unset(flags)
+    from_file = read_flags_file(home_path(flags["config"]), flags) if flags.get("config") else {}
     remembered = recall(script, from_file | flags)
     task = (remembered | from_file | flags).get("task") or (DEFAULT_TASK if script == "train" else "")
     return Request(script, typed, flags, from_file, remembered, str(task))
 
 
-def read_flags_file(path: Path) -> Flags:
+def without_unset(flags: Flags) -> Flags:
+    return {str(name): value for name, value in flags.items() if value is not None}
+
+
+def read_flags_file(path: Path, given: Flags) -> Flags:
     """A run's own config stands for the folder that it lies in now, which may be a copy."""
-    is_of_run = path.name == "config.yaml" and path.with_name("run.json").is_file()
-    return read_yaml(path) | ({"output_dir": str(path.parent)} if is_of_run else {})
+    flags = without_unset(read_yaml(path))
+    if path.name == "config.yaml" and path.with_name("run.json").is_file():
+        refuse_others_code(path.parent, read_summary(path.parent), flags, given)
+        flags["output_dir"] = str(path.parent)
+    return flags
 
 
 def resolve(request: Request, kind: Any = None) -> Config:
@@ -164,22 +172,30 @@ def recall(script: Script, flags: Flags) -> Flags:
     """What the run that is resumed, or the model that is evaluated, was made with."""
     if script == "train":
         resuming = is_true(flags.get("resume")) and flags.get("output_dir")
-        return read_run_config(home_path(flags["output_dir"])) if resuming else {}
+        return recall_run(home_path(flags["output_dir"]), flags) if resuming else {}
     if not (model := flags.get("model") or flags.get("model_name_or_path")):
         return {}
     model = absolute(str(model))
-    if remembered := read_run_config(Path(model)):
+    if remembered := recall_run(Path(model), flags):
         forgotten = {"output_dir", *(name for name, flag in SHARED_FLAGS.items() if flag.affects == "speed")}
         return {name: value for name, value in remembered.items() if name not in forgotten}
-    # A model may be a stranger's, so it doesn't get to say which code runs.
-    notes = read_model_notes(model, flags.get("revision")).get("flags", {})
-    if not (Path(model).exists() or "task" in flags or notes.get("task", "") in ("", *BUILT_IN_TASKS)):
-        raise UserError(f"{model} was trained with a task of its own, {notes['task']}. Name it with --task.")
-    return {
+    notes = read_model_notes(model, flags.get("revision"))
+    if own := private_part(notes):
+        return own["flags"]
+    remembered = {
         name: value
-        for name, value in notes.items()
+        for name, value in notes.get("flags", {}).items()
         if SHARED_FLAGS.get(name, About(with_model=True)).with_model
     }
+    if "task" not in flags and (code := code_named(remembered)):
+        raise not_asked_for(model, code)
+    return remembered
+
+
+def recall_run(folder: Path, given: Flags) -> Flags:
+    stored = read_run_config(folder)
+    refuse_others_code(folder, read_summary(folder), stored, given)
+    return stored
 
 
 def forget_superseded(script: Script, kept: Flags, given: Flags) -> None:

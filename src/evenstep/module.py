@@ -96,6 +96,11 @@ def build_module(task: Task, backend: Backend, train: Split | None, held_out: Sp
     """With the fast paths that suit it, and ready for an optimizer and for `accelerator.prepare`."""
     task.frozen_type = backend.frozen_type
     config, module, accelerator = task.config, build_on_cpu(task), backend.accelerator
+    if task.untrained and not train:
+        raise UserError(
+            f"{config.model} has no weights for {listing(task.untrained)}, so its scores would be random. "
+            "Train it first, or check --task and --labels."
+        )
     if train and accelerator.is_main_process and not isinstance(task, Pretrained):  # whose files tell
         frozen = (
             weight.detach().cpu().float().numpy()

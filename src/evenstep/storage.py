@@ -21,6 +21,7 @@ FORMAT = 1
 """Of the run folder, its checkpoints and its model notes. Raise it only together with a migration."""
 
 MODEL_NOTES = "evenstep.json"
+ADAPTER_CONFIG = "adapter_config.json"
 WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 BESIDE_WEIGHTS = (
     *("config.json", "*processor_config.json", "*.py", "*.jinja"),
@@ -218,16 +219,17 @@ def stamp(path: Path) -> tuple[int, ...] | None:
 
 def digest(*values: Any) -> str:
     """Depends on the values alone, and not on the machine or on Python's version."""
-    return hashlib.sha256(json.dumps(values, sort_keys=True, default=_content).encode()).hexdigest()[:32]
+    return hashlib.sha256(json.dumps(values, sort_keys=True, default=plain_content).encode()).hexdigest()[:32]
 
 
-def _content(value: Any) -> Any:
+def plain_content(value: Any) -> Any:
+    """For a digest: what stands for a value that JSON has no form for."""
     if isinstance(value, Path):
-        return _content(value.read_bytes()) if value.is_file() else value.name
+        return plain_content(value.read_bytes()) if value.is_file() else value.name
     if isinstance(value, bytes):
         return hashlib.sha256(value).hexdigest()
     if hasattr(value, "tobytes"):  # arrays and images
-        return _content(value.tobytes())
+        return plain_content(value.tobytes())
     if hasattr(value, "tolist"):
         return value.tolist()
     return sorted(value) if isinstance(value, set | frozenset) else getattr(value, "__dict__", repr(value))

@@ -6,7 +6,6 @@ from collections import Counter
 import numpy as np
 
 from evenstep.data.splits import Split
-from evenstep.data.stream import rows_digest
 from evenstep.tasks.base import Task
 from evenstep.tasks.shared.overriding import overrides
 
@@ -34,10 +33,8 @@ def show_data(task: Task, train: Split, held_out: Split | None) -> None:
             common = ", ".join(f"{label} {count:,}" for label, count in counts.most_common(LABELS_SHOWN))
             rarest = f", ... ({len(counts)} in all; the rarest has {min(counts.values()):,})"
             logger.info(f"  labels: {common}{rarest * (len(counts) > LABELS_SHOWN)}")
-    if held_out:
-        shared = count_shared(train, held_out)
-        say = logger.warning if shared else logger.info
-        say(f"Rows shared by train and eval: {shared:,}" + ". They flatter the scores." * bool(shared))
+    if held_out and held_out.seen_in_training is not None:
+        logger.info(f"Rows shared by train and eval: {held_out.seen_in_training:,}")
 
     logger.info("\nExamples, with their targets in [[ ]]:")
     examples = train.examples.with_targets()
@@ -46,14 +43,3 @@ def show_data(task: Task, train: Split, held_out: Split | None) -> None:
         half = CHARACTERS_SHOWN // 2
         text = text if len(text) <= CHARACTERS_SHOWN else f"{text[:half]} ... {text[-half:]}"
         logger.info("  " + text.replace("\n", "\\n"))
-
-
-def count_shared(train: Split, held_out: Split) -> int:
-    """Evaluation rows whose input is also trained on, whatever its label."""
-
-    def inputs(split: Split) -> list[str]:
-        has_inputs = bool(set(split.rows[0]) - {"label", "_file", "_line"})
-        return [rows_digest([row | {"label": None} if has_inputs else row]) for row in split.rows]
-
-    trained = set(inputs(train))
-    return sum(row in trained for row in inputs(held_out))

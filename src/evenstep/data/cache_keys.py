@@ -21,7 +21,7 @@ def key_for(task: Task, *content: Any) -> str | None:
     code, words = code_of(kind)
     flags = config.flat(lambda flag: flag.affects == "examples")
     flags |= {name: value for name, value in config.flat().items() if name in words}
-    return digest(kind.__name__, flags, code, *content)
+    return digest(kind.__name__, flags, code, repr(config.older_run), *content)
 
 
 @cache
@@ -32,6 +32,7 @@ def code_of(kind: type) -> tuple[str, set[str]]:
         *project_files(kind),
         *PACKAGE.glob("data/*.py"),
         *PACKAGE.glob("readers/*.py"),
+        PACKAGE / "migration.py",
     ]
     return digest(sorted(map(source_digest, files))), words_before_training(kind)
 

@@ -2,27 +2,26 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from evenstep.data.cache import CHUNK, Entry, Stored
+from evenstep.errors import UserError
 from evenstep.readers import Row, locate_row
-from evenstep.tasks.base import Example, Task
+from evenstep.tasks.base import Task
 
 logger = logging.getLogger(__name__)
 
 MOST_CHARACTERS_AT_ONCE = 1_000_000
 
-Encoder = Callable[[list[Row]], list[Example | list[Example]]]
 
-
-def encode_rows(rows: Iterable[Row], encode_many: Encoder) -> Iterator[Entry]:
+def encode_rows(rows: Iterable[Row], task: Task) -> Iterator[Entry]:
     index, counts, firsts = 0, Counter[str](), dict[str, str]()
-    for chunk in in_bounded_chunks(rows):
-        for row, encoded in zip(chunk, encode_many(chunk), strict=True):
+    for chunk in in_bounded_chunks(rows, task.longest_row):
+        for row, encoded in zip(chunk, task.encode_many(chunk), strict=True):
             warnings: dict[str, str] = {}
             for example in encoded if isinstance(encoded, list) else [encoded]:
                 numbers = (index, example.length, example.targets, example.truncated, "label" in row)
@@ -36,16 +35,29 @@ def encode_rows(rows: Iterable[Row], encode_many: Encoder) -> Iterator[Entry]:
         logger.warning(f"{count:,} of {index:,} rows {warning}. The first is {firsts[warning]}")
 
 
-def in_bounded_chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
+def in_bounded_chunks(rows: Iterable[Row], longest: int | None) -> Iterator[list[Row]]:
     chunk, characters = [], 0
     for row in rows:
         chunk.append(row)
-        characters += sum(len(value) for value in row.values() if type(value) is str)
+        characters += (size := characters_in(row))
+        if longest and size > longest:
+            raise UserError(
+                f"{locate_row(row)}: this row has {size:,} characters, and this task takes at most "
+                f"{longest:,} in one. Split it."
+            )
         if len(chunk) == CHUNK or characters > MOST_CHARACTERS_AT_ONCE:
             yield chunk
             chunk, characters = [], 0
     if chunk:
         yield chunk
+
+
+def characters_in(value: Any) -> int:
+    if isinstance(value, str):
+        return len(value)
+    if isinstance(value, list) and value and isinstance(value[0], str | list | dict):
+        return sum(map(characters_in, value))
+    return sum(map(characters_in, value.values())) if isinstance(value, dict) else 0
 
 
 def name_rows(task: Task, rows: Sequence[Row], indices: Iterable[int]) -> str:
@@ -105,6 +117,9 @@ class Examples:
 
     def truncated_rows(self) -> np.ndarray:
         return np.unique(self.rows[self.numbers[:, 3] > 0])
+
+    def unlabelled_rows(self) -> np.ndarray:
+        return np.setdiff1d(self.rows, self.rows[(self.targets > 0) | (self.numbers[:, 4] > 0)])
 
     def rows_without_targets(self, *, labelled_only: bool) -> np.ndarray:
         candidates = self.rows[self.numbers[:, 4] > 0] if labelled_only else self.rows

@@ -7,16 +7,17 @@ from typing import Literal
 
 from filelock import FileLock
 
-from evenstep.config import ReadingFlags
+from evenstep.config import Config, ReadingFlags
 from evenstep.data.cache import cache_folder
 from evenstep.data.task_code import PACKAGE
 from evenstep.errors import UserError
-from evenstep.readers import Source
+from evenstep.readers import Source, files_named
 from evenstep.storage import written_aside
 from evenstep.tasks.base import Task
 
 Role = Literal["train", "eval"]
 COLUMN_FLAGS = ("text_column", "text_pair_column", "image_column", "label_column")
+DRAWN_SAMPLES = {f"sample:{script.stem}": script for script in PACKAGE.glob("samples/*.py")}
 
 
 def make_source(task: Task, role: Role, *, needs_labels: bool = True) -> Source:
@@ -24,7 +25,7 @@ def make_source(task: Task, role: Role, *, needs_labels: bool = True) -> Source:
     path = config.train_data or task.sample if role == "train" else config.eval_data or task.eval_sample
     if path is None:
         raise UserError(f"This task has no sample of its own: give --{role}_data.")
-    if path.startswith("sample:") and (script := PACKAGE / f"samples/{path[7:]}.py").is_file():
+    if script := DRAWN_SAMPLES.get(path):
         path = str(drawn_sample(script))
     chosen = {flag: getattr(config, flag) for flag in COLUMN_FLAGS if getattr(config, flag) is not None}
     # Column flags are meant for the training file; the evaluation file may name its columns otherwise.
@@ -36,12 +37,31 @@ def make_source(task: Task, role: Role, *, needs_labels: bool = True) -> Source:
         chosen=chosen,
         hints=frozenset(meant_elsewhere if role == "eval" else ()),
         needs_labels=needs_labels,
-        classes=() if needs_labels or "eval_data" in config.inherited else tuple(task.class_names),
+        without=evaluation_files(config, path) if role == "train" and not config.older_run else (),
+        classes=tuple(config.labels or (() if needs_labels or config.older_run else task.class_names)),
+        problem_type=config.problem_type,
+        trained_on=config.trained_on if role == "eval" and not config.older_run else {},
+        ignore_columns=tuple(config.ignore_columns or ()),
+        keeps_lines=task.keeps_lines,
+        rows_to_survey=config.shuffle_rows if config.streaming and role == "train" else None,
+        older_run=config.older_run,
         reading=ReadingFlags(**{flag.name: getattr(config, flag.name) for flag in fields(ReadingFlags)}),
         label_separator=config.label_separator,
         ignore_labels=tuple(config.ignore_labels or ()),
         streaming=config.streaming and role == "train",
     )
+
+
+def evaluation_files(config: Config, train_data: str) -> tuple[str, ...]:
+    """None if --eval_data is the training data or a folder around it, whose splits are chosen by name."""
+    found = [
+        path.resolve()
+        for name in (config.eval_data, config.eval_targets)
+        if name
+        for path in files_named(name)
+    ]
+    is_around = any(Path(train_data).resolve().is_relative_to(path) for path in found)
+    return () if is_around or config.eval_data == train_data else tuple(map(str, found))
 
 
 def drawn_sample(script: Path) -> Path:

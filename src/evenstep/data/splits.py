@@ -4,7 +4,7 @@ import json
 import logging
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +15,21 @@ from evenstep.config import Config
 from evenstep.data.cache import CHUNK, Entry, Stored, cached, chunks, remove_unused
 from evenstep.data.cache_keys import encoder_key, key_for, linked_files
 from evenstep.data.examples import Examples, encode_rows
-from evenstep.data.global_batches import GlobalBatch, global_batches, shuffled, up_to
+from evenstep.data.global_batches import GlobalBatch, global_batches, up_to
 from evenstep.data.originals import Originals, find_originals
+from evenstep.data.overlap import as_hashes, count_seen, hold_out, input_key
 from evenstep.data.sources import Role, make_source, refuse_idle_reading_flags
 from evenstep.data.stream import Stream, rows_digest
 from evenstep.distributed.gathering import from_everyone, on_main
 from evenstep.errors import UserError
-from evenstep.readers import Row, Source, locate_row, signature
-from evenstep.storage import digest
+from evenstep.readers import Reader, Row, Source, locate_row, read_rows, signature
+from evenstep.storage import digest, written_aside
 from evenstep.tasks.base import Task, metric
 from evenstep.tasks.shared.overriding import overrides
 
 logger = logging.getLogger(__name__)
+
+INPUTS_FILE = "training_inputs.npy"
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,13 @@ class Rows:
     key: str | None = None
     """Their key in the cache, if another run may reuse them."""
 
+    inputs: np.ndarray | None = None
+    """A hash of each row's input. `loose_inputs` disregards case and spacing."""
+
+    loose_inputs: np.ndarray | None = None
+    columns: dict[str, Any] = field(default_factory=dict)
+    """See `Reader.columns`."""
+
     @property
     def fingerprint(self) -> dict[str, Any]:
         return {"rows": len(self.rows), "digest": self.digest}
@@ -54,7 +64,8 @@ class Rows:
     def take(self, indices: np.ndarray) -> "Rows":
         rows = self.rows[indices] if isinstance(self.rows, Stored) else [self.rows[i] for i in indices]
         which = digest(self.digest, indices.astype("<i8"))
-        return Rows(rows, which, has_gaps=True, key=self.key and digest(self.key, which))
+        exact, loose = (None if one is None else one[indices] for one in (self.inputs, self.loose_inputs))
+        return Rows(rows, which, True, self.key and digest(self.key, which), exact, loose)
 
 
 @dataclass(frozen=True)
@@ -65,6 +76,8 @@ class Split(Rows):
 
     originals: Originals | None = None
     """Of an evaluation split, on the main process."""
+
+    seen_in_training: int | None = None
 
     def total_steps(self, config: Config) -> int | None:
         """None for a stream that runs until it ends."""
@@ -86,7 +99,9 @@ def load_rows(task: Task, source: Source) -> Rows:
     if source.streaming:
         block = Stream(task, source).first_block()
         size = Path(source.path).stat().st_size if Path(source.path).is_file() else None
-        rows = Rows(block, digest(rows_digest(block), size))
+        exact, loose = as_hashes([input_key(task.input_of(row)) for row in block])
+        columns = {} if overrides(task, "read") else read_rows(source, task.layouts).columns
+        rows = Rows(block, digest(rows_digest(block), size), False, None, exact, loose, columns)
     else:
         rows = read_through_cache(task, source)
     if not rows.rows:
@@ -100,8 +115,9 @@ def read_through_cache(task: Task, source: Source) -> Rows:
         for chunk in chunks(task.regroup(reader), CHUNK):
             summary["digest"] = digest(summary["digest"], rows_digest(chunk))
             summary["linked"].append(linked_files(chunk))
-            yield from ((row, ()) for row in chunk)
+            yield from ((row, input_key(task.input_of(row))) for row in chunk)
         summary["skipped"] = getattr(reader, "skipped", 0)
+        summary["columns"] = reader.columns if isinstance(reader, Reader) else {}
 
     def is_current(stored: Stored) -> bool:
         linked = stored.summary["linked"]
@@ -112,23 +128,8 @@ def read_through_cache(task: Task, source: Source) -> Rows:
     regrouping = encoder_key(task) if overrides(task, "regroup") else None
     key = content and key_for(task, "rows", content, asdict(source), regrouping)
     stored = cached(key, make, is_current)
-    return Rows(stored, stored.summary["digest"], has_gaps=stored.summary["skipped"] > 0, key=key)
-
-
-def hold_out(rows: Rows, config: Config) -> tuple[np.ndarray, np.ndarray]:
-    """The indices to train on and those to evaluate on, each in file order."""
-    total = len(rows.rows)
-    count = min(max(1, round(total * config.eval_share)), total - 1) if config.eval_share else 0
-    order = shuffled(total, config.seed)
-    if count:
-        whose = "the stream's first " if config.streaming else ""
-        logger.info(
-            f"No --eval_data: holding out {count:,} of {whose}{total:,} rows for evaluation "
-            f"(--eval_share {config.eval_share}, seed {config.seed})."
-        )
-    else:
-        logger.warning("No --eval_data and no row to hold out: this run won't be evaluated.")
-    return np.sort(order[count:]), np.sort(order[:count])
+    summary, (exact, loose) = stored.summary, as_hashes(stored.numbers)
+    return Rows(stored, summary["digest"], summary["skipped"] > 0, key, exact, loose, summary["columns"])
 
 
 def load_splits(task: Task, accelerator: Accelerator | None = None) -> tuple[Split, Split | None]:
@@ -136,23 +137,27 @@ def load_splits(task: Task, accelerator: Accelerator | None = None) -> tuple[Spl
     on_main(accelerator, lambda: load_metrics(task.config))
     refuse_idle_reading_flags(task)
     rows = load_rows(task, source := make_source(task, "train"))
+    task.config.trained_on = rows.columns
     task.surveyed = task.surveyed or on_main(accelerator, lambda: task.survey(rows.rows))
     held: np.ndarray = np.array([], dtype=int)
     if task.config.eval_data or task.eval_sample:
         eval_rows = load_rows(task, source := make_source(task, "eval"))
-        if source.path == task.config.train_data and eval_rows.digest == rows.digest:
-            logger.warning("All rows are shared by train and eval. To hold some out, give only --train_data.")
     else:
-        kept, held = hold_out(rows, task.config)
+        kept, held = hold_out(len(rows.rows), rows.loose_inputs, task.config)
         rows, eval_rows = rows.take(kept), rows.take(held)
     task.state = on_main(accelerator, lambda: fitted_state(task, rows.rows))
     train = encode(task, rows, "train")
     if task.config.streaming:
-        train = replace(train, stream=Stream(task, make_source(task, "train"), frozenset(held.tolist())))
+        repeats = None if task.config.older_run or not len(held) else eval_rows.loose_inputs
+        stream = Stream(task, make_source(task, "train"), frozenset(held.tolist()), repeats)
+        train = replace(train, stream=stream, inputs=None)  # most of them are yet to come
     if task.config.keeps_best and not eval_rows.rows:
         raise UserError("The best model is chosen by evaluating: give --eval_data, or raise --eval_share.")
     refuse_different_data(accelerator, rows, eval_rows)
-    held_out = to_evaluate(task, eval_rows, source, accelerator) if eval_rows.rows else None
+    trained = rows.inputs if len(held) else train.inputs
+    held_out = to_evaluate(task, eval_rows, source, trained, accelerator) if eval_rows.rows else None
+    if held_out and not held_out.examples.targets.any():
+        raise UserError(f"{source.path} has no labels. To predict them, give it to eval.py after training.")
     remove_unused()
     return train, held_out
 
@@ -174,24 +179,48 @@ def fitted_state(task: Task, rows: Sequence[Row]) -> dict[str, Any]:
 
 def load_eval_split(task: Task, accelerator: Accelerator) -> Split:
     """For eval.py: --eval_data or, for a run that held rows out, those same rows."""
-    config, rows = task.config, None
+    config, rows, trained = task.config, None, None
     on_main(accelerator, lambda: load_metrics(config))
     refuse_idle_reading_flags(task)
     if config.eval_data or task.eval_sample:
         rows = load_rows(task, source := make_source(task, "eval", needs_labels=False))
+        trained = load_inputs(Path(str(config.model)))
     elif config.train_data or "train_data" in config.inherited:
         rows = load_rows(task, source := make_source(task, "train"))
-        rows = rows.take(hold_out(rows, config)[1])
+        kept, held = hold_out(len(rows.rows), rows.loose_inputs, config)
+        is_of_run = "train_data" in config.inherited
+        trained = rows.take(kept).inputs if is_of_run else load_inputs(Path(str(config.model)))
+        rows = rows.take(held)
     if not (rows and rows.rows):
         raise UserError("There is nothing to evaluate on: give --eval_data.")
     refuse_different_data(accelerator, rows)
-    return to_evaluate(task, rows, source, accelerator)
+    return to_evaluate(task, rows, source, trained, accelerator)
 
 
-def to_evaluate(task: Task, rows: Rows, source: Source, accelerator: Accelerator | None) -> Split:
+def save_inputs(run: Path, train: Split) -> None:
+    """So that eval.py can count the rows that were trained on, without the training data."""
+    if train.inputs is not None:
+        with written_aside(run / INPUTS_FILE) as partial, partial.open("wb") as file:
+            np.save(file, np.unique(train.inputs))
+
+
+def load_inputs(model: Path) -> np.ndarray | None:
+    file = (model.parent if model.name == "model" else model) / INPUTS_FILE
+    try:
+        return np.load(file) if file.is_file() else None
+    except (ValueError, EOFError) as error:
+        raise UserError(f"{file} is damaged ({error}). Delete it: only seen_in_training needs it.") from error
+
+
+def to_evaluate(
+    task: Task, rows: Rows, source: Source, trained: np.ndarray | None, accelerator: Accelerator | None
+) -> Split:
+    """`trained` are the hashes of the training inputs, if those are known."""
     writes = accelerator is not None and accelerator.is_main_process
     originals = find_originals(source, task.layouts, rows.rows, rows.has_gaps, rows.key) if writes else None
-    return replace(encode(task, rows, "eval"), originals=originals)
+    return replace(
+        encode(task, rows, "eval"), originals=originals, seen_in_training=count_seen(rows.inputs, trained)
+    )
 
 
 def load_metrics(config: Config) -> None:
@@ -211,10 +240,10 @@ def refuse_different_data(accelerator: Accelerator | None, *splits: Rows) -> Non
 def encode(task: Task, rows: Rows, role: Role) -> Split:
     if isinstance(rows.rows, Stored):
         key = key_for(task, "examples", rows.digest, rows.key or rows.places, encoder_key(task), task.state)
-        stored = cached(key, lambda summary: encode_rows(rows.rows, task.encode_many))
+        stored = cached(key, lambda summary: encode_rows(rows.rows, task))
         examples = Examples(stored, stored.numbers) if len(stored) else Examples.of([])
     else:
-        examples = Examples.of(encode_rows(rows.rows, task.encode_many))
+        examples = Examples.of(encode_rows(rows.rows, task))
 
     what = f"{len(rows.rows):,} {'training' if role == 'train' else 'evaluation'} rows"
     limit = f"--max_length ({task.max_length})"
@@ -222,11 +251,15 @@ def encode(task: Task, rows: Rows, role: Role) -> Split:
         logger.warning(f"{truncated:,} of {what} are longer than {limit}, and were truncated.")
     empty = examples.rows_without_targets(labelled_only=role == "eval")
     if not len(examples) or (len(empty) and not examples.targets.any()):
-        raise UserError(f"No target is left in any of the {what}: raise {limit}, or check the data.")
+        advice = f"raise {limit}, or check the data" if truncated else "check the data"
+        raise UserError(f"No {task.target_name} is left in any of the {what}: {advice}.")
     if len(empty):
+        within = f" left within {limit}" if np.isin(empty, examples.truncated_rows()).all() else ""
         logger.warning(
-            f"{len(empty):,} of {what} have no target left within {limit}, and add nothing to the loss. "
+            f"{len(empty):,} of {what} have no {task.target_name}{within}, and add nothing to the loss. "
             f"The first is {locate_row(rows.rows[int(empty[0])])}."
         )
+    if role == "eval" and examples.targets.any() and (count := len(examples.unlabelled_rows())):
+        logger.info(f"{count:,} of {what} have no label: they are predicted, but not scored.")
     task.review_split(rows.rows, examples.data)
-    return Split(rows.rows, rows.digest, rows.has_gaps, examples=examples)
+    return Split(rows.rows, rows.digest, rows.has_gaps, inputs=rows.inputs, examples=examples)

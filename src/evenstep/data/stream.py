@@ -1,9 +1,8 @@
 """--streaming: every process reads the same stream, and shuffles it in the same fixed blocks."""
 
-import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import compress, count, islice
 from typing import Any
 
 import numpy as np
@@ -11,12 +10,11 @@ import numpy as np
 from evenstep.data.cache import Entry, collecting_messages
 from evenstep.data.examples import Examples, encode_rows
 from evenstep.data.global_batches import GlobalBatch, shuffled
+from evenstep.data.overlap import as_hashes, input_key
 from evenstep.errors import UserError
 from evenstep.readers import Reader, Row, Source, read_rows
 from evenstep.storage import digest
 from evenstep.tasks.base import Task
-
-logger = logging.getLogger(__name__)
 
 
 def rows_digest(rows: list[Row]) -> str:
@@ -30,6 +28,9 @@ class Stream:
     source: Source
     held_out: frozenset[int] = frozenset()
     """Rows of the first block that are kept for evaluation."""
+
+    held_inputs: np.ndarray | None = None
+    """Their loose hashes. A later row that repeats one of them isn't trained on either."""
 
     def blocks(self, first: int = 0, place: Any = None) -> Iterator[tuple[int, Any, list[Row]]]:
         """Each block's number, the place where it starts in the file, and its rows."""
@@ -53,9 +54,12 @@ class Stream:
             return next(self.blocks(), (0, None, []))[2]
 
     def global_batches(self, position: dict[str, Any] | None) -> Iterator[GlobalBatch]:
-        """From `position` to the end of the last pass. A batch may span blocks, but not epochs."""
+        """From `position` on. With --max_steps it never ends. A batch may span blocks, but not epochs."""
         config = self.task.config
-        for epoch in range(position["epoch"] if position else 0, int(config.num_train_epochs or 1)):
+        first = position["epoch"] if position else 0
+        for epoch in (
+            count(first) if config.max_steps > 0 else range(first, int(config.num_train_epochs or 1))
+        ):
             examples = self._examples(epoch, position)
             while batch := list(islice(examples, config.batch_size)):
                 entries, ids, positions, rows = zip(*batch)
@@ -63,8 +67,6 @@ class Stream:
                 encoded.rows[:] = range(len(rows))
                 yield GlobalBatch(encoded, np.array(ids), epoch, positions[-1], rows)
             position = None
-        if config.max_steps > 0:
-            logger.warning("The stream runs out before --max_steps. To go on, raise --num_train_epochs.")
 
     def _examples(self, epoch: int, start: dict[str, Any] | None) -> Iterator[tuple[Entry, int, dict, Row]]:
         """One pass: each example, its id, the position just after it, and its row."""
@@ -76,7 +78,10 @@ class Stream:
                     "Restore it, or start a new run with another --output_dir."
                 )
             kept = [row for index, row in enumerate(rows) if number or index not in self.held_out]
-            examples = Examples.of(encode_rows(kept, self.task.encode_many)).with_targets()
+            if self.held_inputs is not None and kept:
+                inputs: Any = as_hashes([input_key(self.task.input_of(row)) for row in kept])[1]
+                kept = list(compress(kept, np.isin(inputs, self.held_inputs, invert=True)))
+            examples = Examples.of(encode_rows(kept, self.task)).with_targets()
             order = shuffled(len(examples), self.task.config.seed, epoch, number)
             for offset in range(start["offset"] if start else 0, len(order)):
                 index = int(order[offset])

@@ -1,6 +1,5 @@
 """A flat dict of tensors on disk, sharded or not, through torch.distributed.checkpoint."""
 
-import pickle
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,19 +13,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.tensor import DTensor
 
 from evenstep.distributed.backend import Backend
-
-
-class AnySystemUnpickler(pickle.Unpickler):
-    """A pickled Path names its system, and on Python 3.13 a module that earlier versions lack."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        is_path = module.startswith("pathlib") and name in ("PosixPath", "WindowsPath")
-        return Path if is_path else super().find_class(module, name)
-
-
-def unpickle(path: Path) -> Any:
-    with path.open("rb") as file:
-        return AnySystemUnpickler(file).load()
+from evenstep.distributed.pickles import unpickle
 
 
 class TensorWriter(dcp.FileSystemWriter):
@@ -36,7 +23,8 @@ class TensorWriter(dcp.FileSystemWriter):
 
 class TensorReader(dcp.FileSystemReader):
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
-        return unpickle(Path(self.path) / ".metadata")  # those of version 0.1 hold a Path
+        file = Path(self.path) / ".metadata"
+        return unpickle(file.read_bytes(), file)
 
 
 def save_tensors(tensors: dict[str, Tensor], folder: Path, backend: Backend) -> None:

@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args
 from evenstep.errors import UserError, listing
 from evenstep.readers.fields import Field, field_at, plain
 from evenstep.readers.source import Source
+from evenstep.readers.values import ClassName
 
 logger = logging.getLogger(__name__)
 
@@ -68,18 +69,28 @@ def choose_columns(
     usable = [layout for layout in layouts if flagged.keys() <= {column.flag for column in layout}]
     if not usable:
         raise UserError(f"{listing('--' + flag for flag in flagged)} can't be used together for this task.")
-    layout = min(usable, key=lambda layout: _shortfall(layout, _by_name(layout, fields, flagged)))
-    choice = _by_name(layout, fields, flagged)
+    # A column that the training file has beside its label is never the label.
+    spare = set(map(plain, source.trained_on.get("spare", ())))
+    layout = min(usable, key=lambda layout: _shortfall(layout, _by_name(layout, fields, flagged, spare)))
+    choice = _by_name(layout, fields, flagged, spare)
     for column, found in choice.items():
         if len(found) > 1 and column.flag not in flagged:
             raise _undecided(file, column, found, fields)
     missing = [column for column in layout if column not in choice and not column.optional]
     for column in sorted(missing, key=lambda column: column.is_label):
         candidates = _candidates(column, fields, choice, missing)
+        candidates = [field for field in candidates if not (column.is_label and plain(field.name) in spare)]
+        trained = [field for field in candidates if field.name in source.trained_on.get("labels", ())]
+        candidates = trained if column.is_label and len(trained) == 1 else candidates
+        if column.is_label and source.needs_labels and source.trained_on and not candidates:
+            raise UserError(
+                f"{file} has no {column.key} column, as {listing(source.trained_on['labels'])} is in the "
+                f"training data. {_columns_are(fields)} To predict its labels, leave it out here, and give "
+                "it to eval.py after training."
+            )
         if column.is_label and not source.needs_labels:
             if column.kind == "label":
-                candidates = [f for f in candidates if f.looks_like_labels or f.name.isdecimal()]
-                candidates = [f for f in candidates if not source.classes or f.holds(source.classes)]
+                candidates = [field for field in candidates if _has_trained_labels(field, source)]
             if len(candidates) != 1:
                 _say_how_to_score(file, column, _unused(fields, choice))
                 continue
@@ -89,8 +100,18 @@ def choose_columns(
     for column in layout:
         if column.sparse and column not in choice and isinstance(sample[0], dict):
             choice[column] = [Field(column.key, (column.key,), [])]
-    empty = [column for column in choice if column.is_label and not any(f.values for f in choice[column])]
-    return {c: choice[c] for c in layout if c in choice and (source.needs_labels or c not in empty)}
+    return {column: choice[column] for column in layout if column in choice}
+
+
+def _has_trained_labels(field: Field, source: Source) -> bool:
+    """Whether a column with no obvious name may be taken for the label of a file that need not have one."""
+    if field.name.isdecimal():  # a table without a header
+        return not source.classes or field.holds(source.classes)
+    if field.name in source.trained_on.get("labels", ()):
+        return True
+    if field.is_numeric and source.trained_on and not isinstance(field.values[0], ClassName):
+        return False  # any column may hold small numbers, such as a priority
+    return field.holds(source.classes) if source.classes else field.looks_like_labels
 
 
 def _flagged(
@@ -128,11 +149,12 @@ def _look_up(name: str, fields: list[Field], sample: list[Any]) -> list[Field]:
     return [nested] if nested.values and isinstance(sample[0], dict) else []
 
 
-def _by_name(layout: Layout, fields: list[Field], flagged: dict[str, list[Field]]) -> Choice:
+def _by_name(layout: Layout, fields: list[Field], flagged: dict[str, list[Field]], spare: set[str]) -> Choice:
     choice = {column: flagged[column.flag] for column in layout if column.flag in flagged}
     for column in layout:
         if column not in choice:
-            found = [field for field in _unused(fields, choice) if plain(field.name) in column.obvious_names]
+            names = column.obvious_names - spare if column.is_label else column.obvious_names
+            found = [field for field in _unused(fields, choice) if plain(field.name) in names]
             if column.kind not in ("image", "raw", "tools"):
                 found = [field for field in found if not any(isinstance(v, dict) for v in field.values[:1])]
             if found:

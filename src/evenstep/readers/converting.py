@@ -1,93 +1,107 @@
 """The rows of one file: its records, with the task's columns picked out and converted."""
 
-import logging
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+import re
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 from evenstep.errors import UserError, listing
 from evenstep.readers import values
-from evenstep.readers.columns import Choice, Column, Layout, choose_columns
-from evenstep.readers.fields import Field, dig, find_fields, plain
+from evenstep.readers.columns import Choice, Column
+from evenstep.readers.fields import dig
 from evenstep.readers.messages import as_messages, as_tools, without_nulls
+from evenstep.readers.number_formats import EITHER, read_number
 from evenstep.readers.records import Records
-from evenstep.readers.source import Row, Source
+from evenstep.readers.source import Row, Source, locate_row
 from evenstep.readers.spans import cut
 
-logger = logging.getLogger(__name__)
+Converter = Callable[[Any], Any]
+
+_SUMMARY = re.compile(
+    r"((grand|overall|sub)[ -]?)?(totals?|sum|average|avg\.?|mean|median|count|min|max|overall|summe"
+    r"|gesamt\w*|mittelwert|durchschnitt|moyenne|somme|promedio|suma|totale|итого|合计|总计|平均|合計)"
+    r"( (of )?(rows|reviews|labels?|ratings?|scores?|prices?|général))? ?:?",
+    re.IGNORECASE,
+)
 
 
 def rows_of(
-    records: Records, sample: list[Any], source: Source, layouts: Sequence[Layout]
+    records: Records, choice: Choice, source: Source, read_label: Callable[[Column], Converter]
 ) -> Iterator[tuple[int, Row | None]]:
-    """Each row with its line. A row that has an empty text or label is None."""
-    fields = find_fields(sample, records.columns)
-    choice = choose_columns(records.name, fields, sample, layouts, source)
-    names = {column: listing(field.name for field in found) for column, found in choice.items()}
-    shown = (column for column, found in choice.items() if found[0].values or not column.sparse)
-    chosen = ", ".join(f"{column.key} from {names[column]}" for column in shown)
-    logger.info(f"{records.name}: {chosen}")
-    getters = [(column, _getter(column, choice, records, source)) for column in choice]
+    """Each row with its line. A row with an empty text is None, and so is a training row with no label."""
+    getters = [(column, _getter(column, choice, records, read_label)) for column in choice]
     per_word = [column.key for column in choice if column.kind in ("words", "tags")]
-    # Any field of a chat row might be meant for the model to see.
-    is_chat = any(column.kind == "messages" for layout in layouts for column in layout)
-    used = {plain(f.name if records.columns else str(f.path[0])) for found in choice.values() for f in found}
-    unused: Counter[str] = Counter()
+    keeps_unlabelled = (source.role == "eval" or not source.needs_labels) and not source.older_run
+    label_key = next((column.key for column in choice if column.kind == "label"), None)
+    last: Row = {}
     for line, record in records:
-        if is_chat:
-            unused.update(_unused_in(record, records.columns, used))
         row: Row = {}
         for column, get in getters:
             try:
                 value = get(record)
             except values.BadValue as error:
-                where = f"{records.name}, {records.unit} {line}, column {names[column]}"
-                raise UserError(f"{where}: {error}.") from None
+                names = listing(field.name for field in choice[column])
+                raise UserError(f"{records.name}, {records.unit} {line}, column {names}: {error}.") from None
             if value is None and not column.optional:
+                if column.is_label and keeps_unlabelled:
+                    continue
                 yield line, None
                 break
             if value is not None or not column.sparse:
                 row[column.key] = "" if value is None and column.kind == "text" else value
         else:
-            lengths = [len(row[key]) for key in per_word if row[key]]
+            lengths = [len(row[key]) for key in per_word if row.get(key)]
             if len(set(lengths)) > 1:
                 raise UserError(
                     f"{records.name}, {records.unit} {line}: {lengths[0]} words but {lengths[-1]} tags. "
                     "Each word needs one tag."
                 )
             row["_file"], row["_line"] = records.name, line
+            last = row.copy() if label_key and row.get(label_key, "") != "" else last
             yield line, row
-    if unused:
-        counts = ", ".join(f"{listing([name])} in {count:,} row(s)" for name, count in unused.most_common(10))
-        logger.warning(f"{records.name}: not used, so the model won't see them: {counts}.")
+    if records.columns and records.is_table and not source.older_run:
+        _refuse_summary(last)
 
 
-def _unused_in(record: Any, columns: list[str] | None, used: set[str]) -> Iterator[str]:
-    for name, value in zip(columns, record) if columns else record.items():
-        if plain(name) not in used and not values.is_empty(value) and value not in ([], {}):
-            yield name
+def _refuse_summary(last: Row) -> None:
+    """A table's last row, if it has a word such as `Total` and otherwise only numbers."""
+    cells = (value if isinstance(value, list) else [value] for key, value in last.items() if key[0] != "_")
+    texts = [str(part) for parts in cells for part in parts if part not in ("", None)]
+    words = [text for text in texts if read_number(text, EITHER) is None and not values.is_number(text)]
+    if len(words) == 1 < len(texts) and _SUMMARY.fullmatch(words[0]):
+        raise UserError(
+            f"{locate_row(last)}: this last row, {listing(texts)}, seems to be a summary of the others. "
+            "Delete it or, if it is a row like them, move it up."
+        )
 
 
-def _getter(column: Column, choice: Choice, records: Records, source: Source) -> Callable[[Any], Any]:
+def _getter(
+    column: Column,
+    choice: Choice,
+    records: Records,
+    read_label: Callable[[Column], Converter],
+) -> Converter:
     """A function from a record to the column's value."""
     fields = choice[column]
     if column.kind in ("words", "tags") and (running := _running_text(column.kind, choice)):
         return running
-    convert = _converter(column, fields, records, source)
+    convert = read_label(column) if column.kind == "label" else _converter(column, records)
+    is_table = records.columns is not None
+    picks = [itemgetter(field.path[0]) if is_table else partial(dig, path=field.path) for field in fields]
     if len(fields) > 1:
         names = tuple(field.name for field in fields)
+        return lambda record: convert(values.NamedValues([_computed(pick(record)) for pick in picks], names))
+    return lambda record: convert(_computed(picks[0](record)))
 
-        def several(record: Any) -> values.NamedValues | None:
-            found = [convert(dig(record, field.path)) for field in fields]
-            return None if None in found else values.NamedValues(found, names)
 
-        return several
-    path = fields[0].path
-    pick = itemgetter(path[0]) if records.columns is not None else partial(dig, path=path)
-    return lambda record: convert(pick(record))
+def _computed(value: Any) -> Any:
+    if isinstance(value, values.Formula):
+        raise values.BadValue(
+            "the file has a formula here, but not its result. Open it in a spreadsheet program and save it"
+        )
+    return value
 
 
 def _running_text(kind: str, choice: Choice) -> Callable[[Any], Any] | None:
@@ -106,17 +120,14 @@ def _running_text(kind: str, choice: Choice) -> Callable[[Any], Any] | None:
     return get
 
 
-def _converter(column: Column, fields: list[Field], records: Records, source: Source) -> Callable[[Any], Any]:
-    convert: Callable[[Any], Any]
+def _converter(column: Column, records: Records) -> Converter:
+    convert: Converter
     match column.kind:
-        case "label":
-            comma = any(values.has_decimal_comma(value) for field in fields for value in field.values)
-            convert = partial(values.as_label, decimal_comma=comma, separator=source.label_separator)
-            ignored = source.ignore_labels
-            return (lambda v: None if str(label := convert(v)) in ignored else label) if ignored else convert
         case "image":
+            folder = Path(records.name).parent
             remote = records.is_arrow and not Path(records.name).is_file()  # only a whole data set's
-            return partial(values.as_image, folder=Path(records.name).parent, may_be_remote=remote)
+            by_name = cache(partial(values.images_by_name, folder))
+            return partial(values.as_image, folder=folder, by_name=by_name, may_be_remote=remote)
         case "words":
             return values.as_words
         case "tags":

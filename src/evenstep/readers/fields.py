@@ -48,7 +48,7 @@ class Field:
         return self.is_numeric or 2 * len({str(value) for value in self.values}) <= len(self.values)
 
     def holds(self, classes: tuple[str, ...]) -> bool:
-        """By name. Any column may hold small numbers, such as a priority, unless the table has no header."""
+        """By name or, in a table without a header, by number."""
         names, found = set(map(plain, classes)), {plain(str(v)).removesuffix(".0") for v in self.values}
         if all(map(is_number, self.values)):
             return found <= names or self.name.isdecimal()

@@ -102,6 +102,24 @@ def data_files(folder: Path) -> list[Path]:
     return [file for file in files if file.suffix.lower() not in image_suffixes()]
 
 
+def files_named(name: str) -> list[Path]:
+    """The file or folder of that name, or else what it matches as a glob."""
+    if (path := local_path(name)).exists():
+        return [path]
+    return sorted(Path(match) for match in glob.glob(str(path), recursive=True))  # noqa: PTH207 (may be absolute)
+
+
+def without_evaluation(files: list[Path], source: Source) -> list[Path]:
+    if not (theirs := set(map(Path, source.without))):
+        return files
+    kept = [file for file in files if theirs.isdisjoint([file.resolve(), *file.resolve().parents])]
+    if files and not kept:
+        raise UserError(f"{source.path} has no file that --eval_data doesn't name too. Give it others.")
+    if len(kept) < len(files):
+        logger.info(f"{source.path}: not training on the {len(files) - len(kept):,} file(s) of --eval_data.")
+    return kept
+
+
 def find_files(name: str, source: Source) -> list[Path]:
     path = local_path(name)
     if path.is_file():
@@ -112,7 +130,7 @@ def find_files(name: str, source: Source) -> list[Path]:
         files = data_files(folder) or (data_files(folder / "data") if (folder / "data").is_dir() else [])
         if not files:
             raise UserError(f"{folder} holds no data files. For files in its subfolders, use a glob.")
-        files = _of_one_split(files, source, name, is_glob=False)
+        files = _of_one_split(without_evaluation(files, source), source, name, is_glob=False)
         suffixes = sorted({suffix for file in files if not (suffix := format_suffix(file))[1:].isdecimal()})
         if len(suffixes) > 1:
             raise UserError(
@@ -121,9 +139,8 @@ def find_files(name: str, source: Source) -> list[Path]:
         return files
     if path.exists():
         raise UserError(f"{name} is a pipe or a device, which can't be read twice. Save it as a file.")
-    files = sorted(Path(match) for match in glob.glob(str(path), recursive=True))  # noqa: PTH207 (may be absolute)
-    if files := [file for file in files if file.is_file()]:
-        return _of_one_split(files, source, name, is_glob=True)
+    if files := [file for file in files_named(name) if file.is_file()]:
+        return _of_one_split(without_evaluation(files, source), source, name, is_glob=True)
     if re.search(r"[*?]", name):
         raise UserError(f"No file matches {name}.")
     folder = path.parent

@@ -9,12 +9,12 @@ from evenstep.readers.columns import Layout, known_names
 from evenstep.readers.conll import Conll
 from evenstep.readers.dialects import fits
 from evenstep.readers.json_files import is_json_line, open_json
-from evenstep.readers.plain_text import FASTTEXT_LABEL, AlignedText, FastText, PlainText
+from evenstep.readers.plain_text import FASTTEXT_LABEL, AlignedText, FastText, PlainText, WholeText
 from evenstep.readers.records import Records
 from evenstep.readers.sheets import Sheet
 from evenstep.readers.source import Source
 from evenstep.readers.tables import DelimitedTable
-from evenstep.readers.text_file import Lines, format_suffix
+from evenstep.readers.text_file import Lines, format_suffix, guess_encoding
 
 _JSON = (".json", ".jsonl", ".ndjson")
 _TABLES = (".csv", ".tsv", ".tab", ".psv")
@@ -26,8 +26,8 @@ def open_file(path: Path, source: Source, layouts: Sequence[Layout]) -> Records:
     if suffix in (".parquet", ".pq"):
         return open_parquet(path)
     if suffix in (".xlsx", ".xlsm"):
-        return Sheet(path, source.reading, known)
-    lines = Lines(path, source.reading.encoding)
+        return Sheet(path, source, known)
+    lines = open_lines(path, source)
     try:
         match source.reading.data_format or _text_format(lines, suffix, source, layouts):
             case "json":
@@ -43,7 +43,7 @@ def open_file(path: Path, source: Source, layouts: Sequence[Layout]) -> Records:
                 f"{path} is plain text, with no labels. Give them in --{source.role}_targets, one on each "
                 "line; if the file is a table, set --delimiter."
             )
-        return PlainText(lines)
+        return WholeText(lines) if source.keeps_lines else PlainText(lines)
     except Exception:
         lines.close()
         raise
@@ -59,7 +59,12 @@ def open_aligned(path: Path, targets: Path, source: Source) -> AlignedText:
                 f"--{source.role}_targets pairs two plain text files, and {file} doesn't seem to be one. "
                 "Use --label_column, or set --data_format text."
             )
-    return AlignedText(Lines(path, source.reading.encoding), Lines(targets, source.reading.encoding))
+    return AlignedText(open_lines(path, source), open_lines(targets, source))
+
+
+def open_lines(path: Path, source: Source) -> Lines:
+    guess = source.older_run.guess_encoding if source.older_run else guess_encoding
+    return Lines(path, source.reading.encoding, guess)
 
 
 def _text_format(lines: Lines, suffix: str, source: Source, layouts: Sequence[Layout]) -> str:

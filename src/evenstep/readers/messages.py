@@ -40,13 +40,34 @@ def _message(turn: Any) -> dict[str, Any]:
         rest["tool_calls"] = [_call(call) for call in _objects(calls, "tool calls")]
         content = content or ""
     role = ROLES.get(role, role)
-    if isinstance(content, list) and all(isinstance(_text_of(part), str) for part in content):
+    if isinstance(content, list) and role != "tool":
+        content = _joined_parts(content, rest)
+    elif isinstance(content, list) and all(isinstance(_text_of(part), str) for part in content):
         content = "".join(map(_text_of, content))
     elif role == "tool" and not isinstance(content, str | None):
         content = json.dumps(content, ensure_ascii=False)
     if not role or not isinstance(content, str):
         raise BadValue(f"a message needs a text in `role` and in `content`; this one has {listing(turn)}")
     return {"role": role, "content": as_text(content) or content, **rest}
+
+
+def _joined_parts(parts: list[Any], rest: dict[str, Any]) -> str:
+    """The text of a content that comes in parts. Reasoning and tool calls go into `rest`."""
+    texts = []
+    for part in parts:
+        kind = part.get("type") if isinstance(part, dict) else None
+        thought = kind in ("reasoning", "thinking") and (
+            part.get(kind) or part.get("value") or part.get("text")
+        )
+        if isinstance(thought, str):
+            rest["reasoning_content"] = rest.get("reasoning_content", "") + thought
+        elif kind == "tool_call" and "value" in part:
+            rest.setdefault("tool_calls", []).extend(map(_call, _objects(part["value"], "tool calls")))
+        elif isinstance(text := _text_of(part), str):
+            texts.append(text)
+        else:
+            raise BadValue(f"a message has a part of the type {listing([kind])}, and only text can be read")
+    return "".join(texts)
 
 
 def _text_of(part: Any) -> Any:

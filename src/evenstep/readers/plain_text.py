@@ -8,6 +8,7 @@ from typing import Any
 from evenstep.errors import UserError
 from evenstep.readers.records import LineRecords, Records
 from evenstep.readers.text_file import Lines
+from evenstep.readers.values import Line
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +38,16 @@ class PlainText(LineRecords):
     def seek(self, position: list[Any]) -> None:
         self.lines.seek(position[0])
         self.blank = position[1]
+
+
+class WholeText(PlainText):
+    """A file as one document. Every line is a record, blank or not, and an empty one follows the last."""
+
+    def __iter__(self) -> Iterator[tuple[int, list[str]]]:
+        for line in self.lines:
+            text = line.rstrip("\r\n")
+            yield self.lines.number, [Line(text if text == line else f"{text}\n")]
+        yield self.lines.number + 1, [Line()]
 
 
 class FastText(PlainText):

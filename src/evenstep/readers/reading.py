@@ -3,15 +3,18 @@
 import hashlib
 import logging
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing
-from functools import partial
+from contextlib import closing, contextmanager
+from dataclasses import asdict
+from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from evenstep.errors import UserError
+from evenstep.errors import UserError, listing
 from evenstep.readers.arrow import load_dataset, open_dataset
-from evenstep.readers.columns import Layout
-from evenstep.readers.converting import rows_of
+from evenstep.readers.columns import Choice, Column, Layout, choose_columns
+from evenstep.readers.converting import Converter, rows_of
+from evenstep.readers.fields import Field, find_fields
 from evenstep.readers.files import (
     data_files,
     find_files,
@@ -19,12 +22,16 @@ from evenstep.readers.files import (
     is_saved_dataset,
     local_path,
     split_folder,
+    without_evaluation,
 )
 from evenstep.readers.formats import open_aligned, open_file
 from evenstep.readers.images import files_under, image_table, is_image, open_image_folder
+from evenstep.readers.label_cells import LabelColumn, as_label_cell
+from evenstep.readers.label_columns import Tally, decide_column
 from evenstep.readers.plain_text import AlignedText
 from evenstep.readers.records import Records
 from evenstep.readers.source import Row, Source
+from evenstep.readers.unused import check_unused
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +48,8 @@ class Reader:
         self._file, self._within, self._count = start["file"], start["within"], start["rows"]
         self.skipped: int = start["skipped"]
         """The rows left out so far, for an empty text or label."""
+        if start.get("columns"):
+            self.columns = start["columns"]
         self._records: Records | None = None
         self._rows = self._read()
 
@@ -53,9 +62,47 @@ class Reader:
     def position(self) -> dict[str, Any]:
         """A JSON value from which `read_rows` continues with the next row."""
         within = self._records.position() if self._records else self._within
-        return {"file": self._file, "within": within, "rows": self._count, "skipped": self.skipped}
+        counts = {"rows": self._count, "skipped": self.skipped}
+        return {"file": self._file, "within": within, **counts, "columns": vars(self).get("columns")}
 
-    def _read(self) -> Iterator[Row]:
+    @cached_property
+    def columns(self) -> dict[str, Any]:
+        """Which columns are labels, which are spare, and what the labels hold, as JSON values.
+
+        It takes a pass of its own, since the last cell of a column can change what its first one means.
+        """
+        source, survey = self._source, Survey(self._source, self._layouts, None)
+        labels = {one.key: one for layout in self._layouts for one in layout if one.kind == "label"}
+        tallies = {} if source.older_run else {key: Tally() for key in labels}
+        with _quietly(), closing(survey._rows):
+            for row in islice(survey, source.rows_to_survey if tallies else 1):
+                for key in tallies.keys() & row.keys():
+                    tallies[key].add(row[key], row)
+        decided = {}
+        for key, tally in tallies.items():
+            trained = source.trained_on.get("holding", {}).get(key)
+            # The flags about labels don't concern a number that is an input.
+            flags = source if labels[key].is_label or key == "label" else Source(source.path)
+            decided[key] = asdict(decide_column(tally, flags, trained and LabelColumn(**trained)))
+        return survey.names | {"holding": decided}
+
+    def _label_reader(self, column: Column) -> Converter:
+        source = self._source
+        if source.older_run:
+            return source.older_run.label_reader(source)
+        value_of = LabelColumn(**self.columns["holding"][column.key]).value_of
+        return lambda value: value_of(as_label_cell(value, source))
+
+    def _choose(self, records: Records, fields: list[Field], sample: list[Any]) -> Choice:
+        choice = choose_columns(records.name, fields, sample, self._layouts, self._source)
+        shown = {column: found for column, found in choice.items() if found[0].values or not column.sparse}
+        names = (f"{column.key} from {listing(f.name for f in found)}" for column, found in shown.items())
+        logger.info(f"{records.name}: {', '.join(names)}")
+        if any(column.kind == "messages" for layout in self._layouts for column in layout):
+            check_unused(records.name, fields, choice, self._source)
+        return choice
+
+    def _read(self) -> Generator[Row, None, None]:
         while self._file < len(self._files):
             with closing(self._files[self._file]()) as records:
                 yield from self._read_file(records)
@@ -77,8 +124,9 @@ class Reader:
         self._records = records
         empty: list[int] = []
         before = self.skipped
+        choice = self._choose(records, find_fields(sample, records.columns), sample)
         try:
-            for line, row in rows_of(records, sample, self._source, self._layouts):
+            for line, row in rows_of(records, choice, self._source, self._label_reader):
                 if row is not None:
                     self._count += 1
                     yield row
@@ -90,6 +138,34 @@ class Reader:
             # Also when a stream is left before its end.
             if empty:
                 _warn_of_empty_rows(records, empty, self.skipped - before, self._source)
+
+
+class Survey(Reader):
+    """A first pass, whose labels are cells as they were typed."""
+
+    names: dict[str, list[str]] = {}
+
+    def _label_reader(self, column: Column) -> Converter:
+        return partial(as_label_cell, source=self._source)
+
+    def _choose(self, records: Records, fields: list[Field], sample: list[Any]) -> Choice:
+        choice = super()._choose(records, fields, sample)
+        labels = [field.name for column in choice if column.is_label for field in choice[column]]
+        spare = [
+            f.name for f in fields if len(f.path) == 1 and f.name not in labels and not f.name.isdecimal()
+        ]
+        self.names = self.names or {"labels": labels, "spare": spare}
+        return choice
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    readers = logging.getLogger(__package__)
+    readers.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        readers.setLevel(logging.NOTSET)
 
 
 def read_rows(source: Source, layouts: Sequence[Layout], position: dict[str, Any] | None = None) -> Reader:
@@ -143,7 +219,7 @@ def signature(source: Source) -> str | None:
 def _image_folder(source: Source) -> list[Path]:
     """All files of a folder that holds images; nothing for any other source."""
     path = local_path(source.path)
-    files = list(files_under(split_folder(path, source))) if path.is_dir() else []
+    files = without_evaluation(list(files_under(split_folder(path, source))), source) if path.is_dir() else []
     return files if any(map(is_image, files)) else []
 
 
@@ -171,5 +247,4 @@ def _warn_of_empty_rows(records: Records, lines: list[int], count: int, source: 
     numbers = " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
     where = f"{records.unit}{'s' * (count > 1)} {numbers}"
     what = "an empty text or label" + ", or one of --ignore_labels" * bool(source.ignore_labels)
-    no_labels = " For a row that has none of the labels, write []." * bool(source.label_separator)
-    logger.warning(f"{records.name}: left out {count:,} row(s) with {what}, on {where}.{no_labels}")
+    logger.warning(f"{records.name}: left out {count:,} row(s) with {what}, on {where}.")

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any
 
 from evenstep.errors import UserError
+from evenstep.readers.source import ItemNumber
 from evenstep.readers.text_file import Lines
 
 SAMPLE_ROWS = 200
@@ -85,4 +86,4 @@ class ListedRecords(Records):
     def __iter__(self) -> Iterator[tuple[int, Any]]:
         while self.done < len(self.records):
             self.done += 1
-            yield self.done, self.records[self.done - 1]
+            yield ItemNumber(self.done) if len(self.records) > 1 else self.done, self.records[self.done - 1]

@@ -24,20 +24,37 @@ class Source:
     hints: frozenset[str] = frozenset()
     """Those of `chosen` that were meant for another file, and may be missing from this one."""
 
+    without: tuple[str, ...] = ()
+    """The files and folders of the evaluation, which are no part of a training folder or glob."""
+
     needs_labels: bool = True
+    """Whether the file must have a label column."""
+
     classes: tuple[str, ...] = ()
-    """Those of a trained model. A column that doesn't hold them is not guessed to be the label."""
+    """Those of --labels or of a trained model."""
+
+    problem_type: str | None = None
+    trained_on: dict[str, Any] = field(default_factory=dict)
+    """For an evaluation file: the training file's `Reader.columns`."""
+
+    ignore_columns: tuple[str, ...] = ()
+    keeps_lines: bool = False
+    """Whether a plain text file is one document, whose rows are its `Line`s."""
 
     reading: ReadingFlags = field(default_factory=ReadingFlags)
 
     streaming: bool = False
     """Read a Hub data set as it is needed, with no copy on disk."""
 
-    label_separator: str | None = None
-    """A label that holds this stays a string, so that `1,2` isn't taken for a number."""
+    rows_to_survey: int | None = None
+    """How many rows decide what a label column holds. Unset: all."""
 
+    label_separator: str | None = None
     ignore_labels: tuple[str, ...] = ()
     """Labels that count as empty."""
+
+    older_run: Any = None
+    """For the data of a run that an earlier release began: see migration.py."""
 
     @property
     def split(self) -> str | None:
@@ -45,5 +62,11 @@ class Source:
         return self.reading.train_split if self.role == "train" else self.reading.eval_split
 
 
+class ItemNumber(int):
+    """In `_line`: the place of an item in a JSON array, which is not the line that it stands on."""
+
+
 def locate_row(row: Row) -> str:
-    return f"{row['_file']}, line {row['_line']}" if "_line" in row else "a row that the task made"
+    if "_line" not in row:
+        return "a row that the task made"
+    return f"{row['_file']}, {'row' if isinstance(row['_line'], ItemNumber) else 'line'} {row['_line']}"

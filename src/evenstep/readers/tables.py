@@ -19,8 +19,6 @@ logger = logging.getLogger(__name__)
 HEAD_ROWS = 1000
 QUOTING_LINES = 20_000
 
-_TOTAL = re.compile(r"(grand )?total:?|sum:?", re.IGNORECASE)
-
 
 class Table(Records):
     """What text tables and sheets share: a header, titles above it, and rows of one width."""
@@ -47,7 +45,6 @@ class Table(Records):
         self.columns = self.header[: self.width] or [str(index) for index in range(self.width)]
 
     def __iter__(self) -> Iterator[NumberedRow]:
-        last: NumberedRow | None = None
         for row in self.cells():
             line, cells = row
             is_row = any(cells) or len(cells) == self.width == 1  # `""` is how a lone empty cell is written
@@ -55,10 +52,7 @@ class Table(Records):
                 continue
             if len(cells) != self.width:
                 self._check_padding(line, cells)
-            last = row
             yield row
-        if last and _TOTAL.fullmatch(next(filter(None, last[1]), "")):
-            logger.warning(f"{self.name}, {self.unit} {last[0]}: this may be a total, but is read as a row.")
 
     def _check_padding(self, line: int, cells: list[str]) -> None:
         if not self.width < len(cells) <= self.padded_width or any(cells[self.width :]):

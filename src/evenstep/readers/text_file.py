@@ -1,15 +1,17 @@
 """The lines of a text file, in whatever encoding, compression and line ends it was saved."""
 
+import codecs
 import logging
 import lzma
+import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
+import chardet
 from fsspec.core import OpenFile
 from fsspec.implementations.local import LocalFileSystem
 
@@ -20,9 +22,10 @@ logger = logging.getLogger(__name__)
 MAX_ROW_CHARACTERS = 32_000_000
 SAMPLE_BYTES = 8_000_000
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")
-# Given every encoding to choose from, the library often takes Windows-1252 for one of its neighbours.
-ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be", "cp1252"]
-MAX_ODDNESS = 0.5  # at the library's 0.2, it refuses Windows-1252 that is rich in accents or curly quotes
+BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+UTF_8_ACCENT = re.compile(
+    rb"[\xc2\xc3\xc5][\x80-\xbf]|\xe2[\x80-\x82]|\xf0\x9f"
+)  # Windows-1252 has no Ã© or â€
 BOM = "\ufeff"
 
 
@@ -31,37 +34,39 @@ def format_suffix(path: Path) -> str:
     return (Path(path.stem) if path.suffix.lower() in COMPRESSED_SUFFIXES else path).suffix.lower()
 
 
+def guess_encoding(sample: bytes) -> str:
+    """Short files can't tell the old code pages apart, so the commonest one is taken unless it fits badly.
+
+    Any other file is opened as UTF-8, and the first line that isn't is an error.
+    """
+    guesses = chardet.detect_all(sample, max_bytes=SAMPLE_BYTES, ignore_threshold=True, compat_names=False)
+    likely = (
+        guess["encoding"] or "" for guess in guesses if guess["confidence"] > guesses[0]["confidence"] / 3
+    )
+    found = next(
+        (name for name in likely if name.startswith(("utf-8", "utf-16", "utf-32", "cp1252"))), "utf-8"
+    )
+    return "utf-8" if found == "cp1252" and UTF_8_ACCENT.search(sample) else found
+
+
 class Lines:
     """Iterates over lines with their ends. Only CR and LF end a line."""
 
-    def __init__(self, path: Path, encoding: str | None = None) -> None:
+    def __init__(
+        self, path: Path, encoding: str | None = None, guess: Callable[[bytes], str] = guess_encoding
+    ) -> None:
         self.name, self.number = str(path), 0  # of the last line given
         compression = "infer" if path.suffix.lower() in COMPRESSED_SUFFIXES else None
         opener = partial(OpenFile, LocalFileSystem(), str(path.absolute()), compression=compression)
         with self._errors():
             with opener("rb") as file:
-                encoding = self._choose_encoding(file.read(SAMPLE_BYTES), encoding)
+                sample = file.read(SAMPLE_BYTES)
+            if not encoding or sample.startswith(BYTE_ORDER_MARKS):
+                encoding = guess(sample)
+                if not encoding.replace("_", "-").startswith("utf-8"):
+                    logger.info(f"{self.name} is read as {encoding}. If it isn't, give its --encoding.")
             self._opened = opener("rt", encoding=encoding, newline="")
             self._file = self._opened.open()
-
-    def _choose_encoding(self, sample: bytes, flag: str | None) -> str:
-        """A byte-order mark wins over --encoding, which wins over the library's guess."""
-        end = len(sample)
-        while len(sample) == SAMPLE_BYTES and not sample[max(end - 2, 0) : end].isascii():
-            end -= 4  # two ASCII bytes at a multiple of 4 end a character in all of ENCODINGS
-        fitting = charset_normalizer.from_bytes(sample[:end], cp_isolation=ENCODINGS, threshold=MAX_ODDNESS)
-        found = min(fitting, key=lambda match: match.encoding != "utf_8", default=None)  # else the likeliest
-        if flag and not (found and found.bom):
-            return flag
-        if found is None:
-            raise UserError(
-                f"{self.name} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8, or give its "
-                "--encoding. If it is compressed, end its name in .gz, .bz2 or .xz."
-            )
-        if found.encoding != "utf_8":
-            level = logging.INFO if found.bom else logging.WARNING
-            logger.log(level, f"{self.name} is read as {found.encoding}. If it isn't, give its --encoding.")
-        return found.encoding
 
     def __iter__(self) -> Iterator[str]:
         # Iterating over the file itself would turn tell() off and put no limit on a line.
@@ -113,9 +118,10 @@ class Lines:
             yield
         except UnicodeDecodeError as error:
             line = self.number + 1 + error.object.count(b"\n", 0, error.start)
-            advice = "Save it as UTF-8, or give its --encoding."
             raise UserError(
-                f"{self.name}, near line {line}: this is not {error.encoding}. {advice}"
+                f"{self.name}, line {line}: this is not text in {error.encoding.upper()}. Save the whole "
+                "file as UTF-8, or give its --encoding, such as cp1250 or cp1251. If it is compressed, end "
+                "its name in .gz, .bz2 or .xz."
             ) from None
         except (LookupError, UnicodeError) as error:
             raise UserError(f"{self.name} can't be decoded: {error}. Check --encoding.") from None

@@ -7,17 +7,19 @@ import ast
 import json
 import math
 import re
-import unicodedata
+from collections.abc import Callable
 from decimal import Decimal
-from functools import cache, lru_cache
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
+from evenstep.errors import listing
+
+Images = dict[str, list[Path]]
+
 _WHOLE = r"[+-]?(?:0|[1-9][0-9]{0,17})"
 _THOUSANDS = r"[+-]?[1-9][0-9]{0,2}"
-_INTEGER = re.compile(_WHOLE)
 _DECIMAL = re.compile(rf"(?:{_WHOLE}(?:[.,][0-9]+)?|[+-]?\.[0-9]+)(?:[eE][+-]?[0-9]{{1,2}})?")
-_EITHER = re.compile(rf"{_THOUSANDS},[0-9]{{3}}")
 _GROUPED = re.compile(rf"{_THOUSANDS}([,.' \xa0\u202f])[0-9]{{3}}(?:\1[0-9]{{3}})*(?!\1)[.,][0-9]+")
 
 
@@ -44,19 +46,12 @@ class ClassName(str):
         return ClassName, (str(self), self.number, self.among, self.names)
 
 
-class SpelledFraction(float):
-    """A number that remembers how it was typed: as classes, 4.10 and 4.1 are two."""
-
-    text: str
-
-    def __str__(self) -> str:
-        return self.text
+class Line(str):
+    """A line of a text file that is kept whole, with its line break. An empty one ends the file."""
 
 
-class SpelledWhole(int):
-    """1.0 is the class 1, and is called 1.0 only beside a class such as 1.1."""
-
-    text: str
+class Formula(str):
+    """A spreadsheet's formula whose result the file doesn't hold."""
 
 
 class NamedValues(list[Any]):
@@ -81,14 +76,8 @@ def is_number(value: Any) -> bool:
     return isinstance(value, int | float | Decimal)
 
 
-def has_decimal_comma(value: Any) -> bool:
-    """Whether this value shows that the commas in its column are decimal ones."""
-    pattern = r",([0-9]{1,2}|[0-9]{4,})$|^-?0,"
-    return isinstance(value, str) and is_number(value) and bool(re.search(pattern, value))
-
-
 def as_text(value: Any) -> str | None:
-    if is_empty(value):
+    if is_empty(value) and not isinstance(value, Line):
         return None
     if not isinstance(value, str):
         if isinstance(value, list | dict | bytes):
@@ -103,59 +92,10 @@ def as_text(value: Any) -> str | None:
     return value
 
 
-def as_label(value: Any, decimal_comma: bool = False, separator: str | None = None) -> Any:
-    if type(value) is str:
-        label = _label_from_text(value, decimal_comma, separator)
-        # The cache must not hand one list to two rows.
-        return list(label) if isinstance(label, list) else label
-    if isinstance(value, ClassName):
-        return None if value.number < 0 else value
-    if isinstance(value, list):
-        labels = [as_label(item, decimal_comma) for item in value]
-        if any(label is None or isinstance(label, list) for label in labels):
-            raise BadValue(f"{str(value)[:60]} is not a flat list of labels")
-        return labels
-    if is_empty(value):
-        return None
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, int):
-        return value
-    if isinstance(value, float | Decimal) and math.isfinite(value):
-        return _number(str(value))
-    raise BadValue(f"{str(value)[:60]} is not a label")
-
-
-@lru_cache(maxsize=4096)
-def _label_from_text(value: str, decimal_comma: bool, separator: str | None) -> Any:
-    if (items := _spelled_list(value)) is not None:
-        return as_label(items, decimal_comma)
-    if (separator and separator in value) or not is_number(value):
-        # An accent can be stored in two ways, which would be two classes that look alike.
-        return as_text(unicodedata.normalize("NFC", value))
-    text = value.strip().replace("\N{MINUS SIGN}", "-")
-    if _INTEGER.fullmatch(text):
-        return int(text)
-    if _EITHER.fullmatch(text) and not decimal_comma:
-        raise BadValue(
-            f"`{text}` may be {text.replace(',', '.')} or {text.replace(',', '')}; write it as one of those"
-        )
-    if grouped := _GROUPED.fullmatch(text):
-        text = text.replace(grouped[1], "")
-    return _number(text.replace(",", "."))
-
-
-def _number(text: str) -> SpelledFraction | SpelledWhole:
-    value = float(text)
-    number = SpelledWhole(value) if value.is_integer() else SpelledFraction(value)
-    number.text = text
-    return number
-
-
-def _spelled_list(value: Any) -> list[Any] | None:
+def spelled_list(value: Any, or_else: Any = None) -> Any:
     """The list that a table's cell spells out in JSON or Python."""
     if not (isinstance(value, str) and value.startswith("[") and value.endswith("]")):
-        return None
+        return or_else
     try:
         return json.loads(value)
     except (ValueError, RecursionError):
@@ -163,11 +103,11 @@ def _spelled_list(value: Any) -> list[Any] | None:
     try:
         items = ast.literal_eval(value)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return None
+        return or_else
     # NumPy prints ['a' 'b'], which Python would silently read as ['ab'].
     if isinstance(items, list) and _joins_strings(value):
         raise BadValue(f"the list {value[:60]} has no commas between its items; save it as JSON")
-    return items if isinstance(items, list) else None
+    return items if isinstance(items, list) else or_else
 
 
 def _joins_strings(code: str) -> bool:
@@ -178,7 +118,7 @@ def _joins_strings(code: str) -> bool:
 def as_list(value: Any) -> list[Any] | None:
     if is_empty(value):
         return None
-    items = value if isinstance(value, list) else _spelled_list(value)
+    items = value if isinstance(value, list) else spelled_list(value)
     if items is None:
         raise BadValue(f"`{str(value)[:60]}` is not a list")
     return items or None
@@ -205,7 +145,9 @@ def as_tags(value: Any) -> list[Any] | None:
     return None if all(isinstance(tag, ClassName) and tag.number < 0 for tag in tags) else tags
 
 
-def as_image(value: Any, folder: Path, may_be_remote: bool = False) -> Path | bytes | None:
+def as_image(
+    value: Any, folder: Path, by_name: Callable[[], Images], may_be_remote: bool
+) -> Path | bytes | None:
     if isinstance(value, dict):
         value = value.get("bytes") or value.get("path")
     if is_empty(value):
@@ -224,7 +166,22 @@ def as_image(value: Any, folder: Path, may_be_remote: bool = False) -> Path | by
         path = (folder / spelling).absolute()
         if len(spelling) < 1024 and path.is_file():
             return path
+    found = by_name().get(str(value), [])
+    if len(found) == 1:
+        return found[0].absolute()
+    if found:
+        paths = listing((path.relative_to(folder) for path in found), 3)
+        raise BadValue(f"{paths} could each be the image `{value}`; write its path")
     raise BadValue(f"there is no image `{str(value)[:200]}`; paths start from {folder}")
+
+
+def images_by_name(folder: Path) -> Images:
+    """Those below a table, for one that gives only their names, with the suffix or without."""
+    images: Images = {}
+    for path in sorted(folder.rglob("*")):
+        for name in (path.name, path.stem) if path.suffix.lower() in image_suffixes() else ():
+            images.setdefault(name, []).append(path)
+    return images
 
 
 @cache

@@ -1,12 +1,12 @@
-"""The model card. It may be published, so it names files without the folders that they lie in."""
+"""The model card."""
 
-import os
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from evenstep.errors import printable
+from evenstep.reporting.sharing import short, without_folders
 from evenstep.reporting.terminal import number
 from evenstep.tasks.base import Task
 
@@ -34,9 +34,8 @@ def model_card(task: Task, metrics: dict[str, float], data: dict[str, Any], vers
     }
     if config.streaming:
         rows["training"] = f"streamed from {short(sources['training'])}"
-    settings = config.flat(lambda flag: flag.affects in ("examples", "training", "length"))
+    settings = without_folders(config.flat(lambda flag: flag.affects in ("examples", "training", "length")))
     settings |= {"task": None, "model": None, "mixed_precision": config.mixed_precision}  # two are above
-    settings |= {name: short(value) for name, value in settings.items() if is_file(value)}
     if config.max_steps > 0:
         del settings["num_train_epochs"]
     sections = [
@@ -66,13 +65,3 @@ def as_code(value: Any) -> str:
     """So that it stays text, whatever it holds."""
     text = printable(" ".join(str(value).split())).replace("|", "\\|").replace("`", "'")
     return f"`{text}`"
-
-
-def short(value: Any) -> str:
-    path = Path(str(value))
-    return path.name if path.is_absolute() else str(value)
-
-
-def is_file(value: Any) -> bool:
-    """And not a text that begins with a slash."""
-    return isinstance(value, str) and os.path.exists(value)  # noqa: PTH110 (Path's raises on a long text)

@@ -12,6 +12,7 @@ EVALUATION_COLOUR = "#c8702a"
 MOST_POINTS = 200
 TITLES = {"learning_rate": "Learning rate", "grad_norm": "Gradient norm"}
 BOOKKEEPING = {"step", "epoch", "examples", "targets", "tokens", "padded_tokens", "seconds", "skipped"}
+BOOKKEEPING |= {"truncated", "seen_in_training"}
 STYLE = {
     "svg.fonttype": "none",
     "font.size": 10,

@@ -65,11 +65,17 @@ class Evaluation:
             np.bincount(split.examples.rows, values, len(split.rows))
             for values in (sum(counted.values()), self.targets)
         )
+        truncated, unlabelled = (
+            set(split.examples.truncated_rows().tolist()),
+            split.examples.unlabelled_rows(),
+        )
         for index, row in enumerate(split.rows):
             line: Prediction = {"index": split.originals.indices[index] if split.originals else index}
             line |= self.decoded.pop(index, {"prediction": None})
             if targets[index]:
                 line["loss"] = float(losses[index] / targets[index])
+            if index in truncated:
+                line["truncated"] = True
             if split.has_gaps and "_line" in row:
                 line["line"] = row["_line"]
             self.predictions.append(line)
@@ -79,5 +85,10 @@ class Evaluation:
             return {}
         means = {name: float(loss.sum()) / total for name, loss in counted.items()}
         loss, named = sum(means.values()), {f"loss_{name}": mean for name, mean in means.items() if name}
-        measured = task.measure(self.predictions, loss - means.get(MODEL_AUX, 0))  # for a perplexity
-        return {"loss": loss, **named, **measured, "examples": len(split.examples), "targets": total}
+        scored = [self.predictions[index] for index in np.setdiff1d(range(len(split.rows)), unlabelled)]
+        measured = task.measure(scored, loss - means.get(MODEL_AUX, 0))  # for a perplexity
+        examples = int(np.isin(split.examples.rows, unlabelled, invert=True).sum())
+        counts = {"examples": examples, "targets": total, "truncated": len(truncated)}
+        if split.seen_in_training is not None:
+            counts["seen_in_training"] = split.seen_in_training
+        return {"loss": loss, **named, **measured, **counts}

@@ -28,8 +28,6 @@ def show_start(
     task: Task, backend: Backend, train: Split | None, held_out: Split | None, loader: Loader | None
 ) -> None:
     config = task.config
-    if task.untrained and not train:
-        logger.warning(f"{config.model} has no weights for {listing(task.untrained)}: they are random.")
     new = f"; new layers: {listing(task.untrained, 3)}" if task.untrained else ""
     model = config.model or task.default_model or "built by the task"
     overview = {

@@ -1,6 +1,5 @@
 """--metric_for_best_model: whether there is such a score, and which way is better."""
 
-import logging
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -11,16 +10,17 @@ from evenstep.metrics.inputs import INPUTS_OF
 from evenstep.stored_runs import newest_progress
 from evenstep.tasks.base import Task
 
-logger = logging.getLogger(__name__)
-
 ONE_SCORE = INPUTS_OF.keys() - {"rouge", "seqeval"}
 LOWER_IS_BETTER = re.compile(
     r".*loss|perplexity|ppl|nll|.*entropy|bp[bc]|n?r?msl?e|m(ed)?ae|[sw]?mape|mase|err(ors?)?|[wct]er"
-    r"|distance|deviance|divergence|kl|brier|ece|fid"
+    r"|distance|deviance|divergence|kl|brier|ece|fid|fpr|fnr|eer"
 )
 HIGHER_IS_BETTER = re.compile(
     r"acc(uracy)?|f1|precision|recall|.*bleu|chrf|rouge.*|pearsonr?|spearmanr?|.*auc|correlation"
+    r"|auroc|mcc|r2|m?iou|dice|meteor|ndcg|mrr"
 )
+QUALIFIER = re.compile(r"rate|score|micro|macro|weighted|mean|at|(top)?\d+")
+NEGATION = re.compile(r"neg(ative)?|inverse|minus")
 
 
 def check_best_metric(task: Task, evaluate: Callable[[], dict[str, float]]) -> None:
@@ -32,8 +32,7 @@ def check_best_metric(task: Task, evaluate: Callable[[], dict[str, float]]) -> N
     is_known = name == "loss" or name in ONE_SCORE & {*task.metrics, *(config.metrics or ())}
     if not is_known and name not in (metrics := evaluate()):
         raise UserError(f"--metric_for_best_model must be one of {', '.join(metrics)}, not {name}.")
-    if config.greater_is_better is None and prefers_greater(config) and not is_called(name, HIGHER_IS_BETTER):
-        logger.warning(f"A greater {name} is taken to be better. If not, give --greater_is_better false.")
+    prefers_greater(config)
 
 
 def metric_name(config: Config) -> str:
@@ -41,10 +40,15 @@ def metric_name(config: Config) -> str:
 
 
 def prefers_greater(config: Config) -> bool:
-    if config.greater_is_better is None:
-        return not is_called(metric_name(config), LOWER_IS_BETTER)
-    return config.greater_is_better
-
-
-def is_called(name: str, words: re.Pattern) -> bool:
-    return any(map(words.fullmatch, re.split(r"[\W_]+", name.lower())))
+    """A name's last word tells what it measures: `distance_correlation` is a correlation."""
+    if config.greater_is_better is not None:
+        return config.greater_is_better
+    words = re.split(r"[\W_]+", (name := metric_name(config)).lower())
+    if name in ("exact_match", "hit_length_limit"):
+        return name == "exact_match"
+    last = "loss" if words[0] == "loss" else next((w for w in words[::-1] if not QUALIFIER.fullmatch(w)), "")
+    if any(map(NEGATION.fullmatch, words)) or not (
+        LOWER_IS_BETTER.fullmatch(last) or HIGHER_IS_BETTER.fullmatch(last)
+    ):
+        raise UserError(f"Is a greater {name} better? Say so with --greater_is_better true or false.")
+    return not LOWER_IS_BETTER.fullmatch(last)

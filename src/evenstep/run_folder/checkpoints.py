@@ -23,8 +23,9 @@ from torch import Tensor, nn
 from evenstep import storage
 from evenstep.distributed.backend import Backend, saved_buffers
 from evenstep.distributed.gathering import from_everyone, on_each, on_main
+from evenstep.distributed.pickles import unpickle
 from evenstep.distributed.replicas import unlike_replicas
-from evenstep.distributed.tensor_files import all_finite, load_tensors, save_tensors, stored_tensors, unpickle
+from evenstep.distributed.tensor_files import all_finite, load_tensors, save_tensors, stored_tensors
 from evenstep.errors import Stopped, UserError, listing, save_failed
 from evenstep.run_folder.named_state import is_schedule, load_into, replace_leaves, take_apart, unwrapped
 from evenstep.run_folder.progress import Progress
@@ -112,18 +113,18 @@ class Checkpoints:
             )
         load_tensors(tensors, self.path(step), self.backend)
 
-    def load(self, state: dict[str, Any]) -> Progress:
+    def load(self, state: dict[str, Any], may_lack: bool) -> Progress:
         progress, accelerator = Progress(**state["progress"]), self.backend.accelerator
         path = self.path(progress.step)
         if not all(from_everyone(accelerator, path.is_dir())):
             raise UserError(f"Not every machine can see {path}. Put --output_dir on a shared file system.")
         self.load_weights(progress.step)
-        self.load_named(progress.step, self.parts())
+        self.load_named(progress.step, self.parts(), may_lack)
         if accelerator.scaler and state["scaler"]:
             accelerator.scaler.load_state_dict(state["scaler"])
         return progress
 
-    def load_named(self, step: int, parts: dict[str, Any]) -> None:
+    def load_named(self, step: int, parts: dict[str, Any], may_lack: bool) -> None:
         stored, weights = stored_tensors(self.path(step)), dict(self.module.named_parameters())
         outline, (_, live) = read_outline(self.path(step), stored), take_apart(parts, self.module)
         tensors: dict[str, Tensor] = {}
@@ -149,13 +150,18 @@ class Checkpoints:
                 states[name] = step
             if name in states:
                 load_into(part, states[name], self.module)
-            else:
+            elif may_lack:
                 logger.warning(f"{self.path(step)} has no `{name}`, which therefore starts afresh.")
+            else:
+                raise UserError(
+                    f"{self.path(step)} has no `{name}`, which train.py now names in its `state`. Start a "
+                    "new run or, to go on with a fresh one, delete `made_from` in the run's run.json."
+                )
 
 
 def read_outline(path: Path, stored: Iterable[str]) -> dict[str, Any]:
     if (path / OUTLINE).is_file():
-        return unpickle(path / OUTLINE)
+        return unpickle((path / OUTLINE).read_bytes(), path / OUTLINE)
     optimizer: dict[str, Any] = {}  # version 0.1 stored one optimizer's tensors, and no outline
     for found in filter(None, (re.fullmatch(r"optimizer/(.+)/(\w+)", key) for key in stored)):
         optimizer.setdefault(found[1], {})[found[2]] = ...

@@ -73,7 +73,7 @@ def compare_fingerprints(before: Fingerprints, now: Fingerprints) -> tuple[list[
     if files := changed_code(before, now):
         named.append(f"the code has changed, in {listing(files, 5)}")
     if before["frozen"] != now["frozen"]:
-        named.append("the frozen weights that `build_model` makes have changed")
+        refused.append("the frozen weights that `build_model` makes have changed")
     if before["examples"] != now["examples"]:
         edited = changed_names(before["own_code"], now["own_code"])
         change = "the rows are encoded otherwise" + f", after an edit of {listing(edited, 5)}" * bool(edited)

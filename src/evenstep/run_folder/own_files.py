@@ -35,7 +35,7 @@ def install(staged: Path, folder: Path, written: Written) -> None:
     files = filter(Path.is_file, sorted(staged.rglob("*")))
     new = {file.relative_to(staged).as_posix(): storage.checksum(file) for file in files}
     tops = [path.name for path in staged.iterdir()]
-    stale = [name for name in written if name not in new and name.split("/")[0] in tops]
+    stale = [name for name in written if name not in new and name.split("/")[0] in tops and ".." not in name]
     for path in staged.rglob("*"):
         storage.sync(path)
 

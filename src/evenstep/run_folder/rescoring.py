@@ -7,8 +7,8 @@ from evenstep import storage
 from evenstep.config import PATH_FLAGS
 from evenstep.data.splits import Split
 from evenstep.errors import UserError, listing
+from evenstep.migration import is_read_anew, upgraded_summary
 from evenstep.run_folder.fingerprints import changed_code, code_fingerprints
-from evenstep.run_folder.older_runs import is_read_anew, upgraded_summary
 from evenstep.run_folder.resuming import described, differences
 from evenstep.tasks.base import Task
 
@@ -32,7 +32,10 @@ def check_model_of_run(task: Task, precision: str) -> None:
     if flags.get("from_scratch") and (folder / "model/adapter_config.json").exists():
         raise UserError(f"These adapters were trained on random weights. Save both: {resume} --merge_lora")
     if not summary["finished"]:
-        logger.warning(f"{folder} is not finished: its model/ is from before it was made longer.")
+        raise UserError(
+            f"{folder} is not finished, and its model/ is from before it was made longer. Finish it with "
+            f"{resume}, or give --model {folder / 'model'} to evaluate the earlier model."
+        )
 
     edits = differences(config, flags, ("rows", "examples", "scores"))
     named = [edits[name] for name in edits if name in config.inherited and name not in PATH_FLAGS]

@@ -15,9 +15,11 @@ from torch import nn
 
 from evenstep import __version__, storage
 from evenstep.errors import UserError
+from evenstep.own_runs import keep_private
 from evenstep.reporting.card import model_card
 from evenstep.reporting.evaluation import Evaluation
 from evenstep.reporting.report import write_report
+from evenstep.reporting.sharing import path_from, without_folders
 from evenstep.run_folder.log import finite_or_null
 from evenstep.run_folder.predictions import write_predictions
 from evenstep.tasks.base import Task
@@ -49,14 +51,30 @@ def versions() -> dict[str, str]:
     return {"evenstep": __version__, "python": platform.python_version(), **libraries}
 
 
-def save_model(folder: Path, task: Task, model: nn.Module, metrics: dict, summary: dict[str, Any]) -> None:
+def local_base(task: Task) -> str | None:
+    """The folder of the model that the task's adapters belong to, unless that is on the Hub."""
+    base = task.files.base if getattr(task, "saves_adapter", False) else None  # type: ignore[attr-defined]
+    return str(Path(base).absolute()) if base and Path(base).is_dir() else None
+
+
+def save_model(
+    run: Path, staged: Path, task: Task, model: nn.Module, metrics: dict, summary: dict[str, Any]
+) -> None:
+    """Write `model/` into `staged`, from where it will be moved into `run`."""
     flags, unsaid = task.config.flat(lambda f: f.with_model), task.config.flat(lambda f: f.with_model is None)
     flags |= {name: value for name, value in task.config.options.items() if name in unsaid}
-    notes = {"format": storage.FORMAT, "flags": flags, "state": task.state_to_save()}
+    notes = {"format": storage.FORMAT, "flags": without_folders(flags), "state": task.state_to_save()}
+    notes["columns"] = summary["columns"]
     if getattr(task, "saves_adapter", False):
         notes["base"] = summary["made_from"]["model"]
-    folder.mkdir()
+    (folder := staged / "model").mkdir()
     task.save(model, folder)
+    if (base := local_base(task)) and (file := folder / storage.ADAPTER_CONFIG).exists():
+        place = {"base_model_name_or_path": path_from(run / "model", Path(base))}
+        storage.write_json(file, json.loads(file.read_bytes()) | place)
+    if base or notes["flags"] != flags:
+        notes["run"] = storage.digest(summary["id"])
+        keep_private(storage.as_json(notes), storage.as_json({"flags": flags, "base": base}))
     storage.write_json(folder / storage.MODEL_NOTES, notes)
     for weights in folder.rglob("*.safetensors"):  # safetensors lets only their owner read them
         with suppress(OSError):  # not every file system has modes
@@ -70,13 +88,13 @@ def merge_adapters(folder: Path, staged: Path, task: Task, summary: dict[str, An
     if kept.exists() and not (kept / storage.MODEL_NOTES).exists():
         raise UserError(f"Merging keeps the adapters in {kept}, which holds something else. Rename that.")
     saved = type(task)(copy.copy(task.config))
-    saved.config.model, saved.config.revision, saved.state = str(folder / "model"), None, task.state
+    saved.config.model, saved.config.revision, saved.state = str(folder / "model"), None, task.state_to_save()
     torch.manual_seed(task.config.seed)  # for the base of a run from scratch
     model = saved.build_model()
     (staged / "adapter").mkdir()
     for file in filter(Path.is_file, (folder / "model").iterdir()):
         shutil.copy(file, staged / "adapter")
-    save_model(staged / "model", task, model, Result.of(folder).metrics, summary)
+    save_model(folder, staged, task, model, Result.of(folder).metrics, summary)
 
 
 def write_results(
@@ -96,7 +114,7 @@ def write_results(
             scored=evaluation.predictions if evaluation else [],
             describe=lambda index: task.describe(evaluation.row_at(index)) if evaluation else "",
             log=log,
-            config=task.config.flat(lambda flag: log or flag.in_eval),
+            config=without_folders(task.config.flat(lambda flag: log or flag.in_eval)),
             versions=versions(),
         )
     return ["metrics.json", *written, "report.html"]

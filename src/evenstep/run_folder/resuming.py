@@ -7,8 +7,8 @@ from typing import Any
 
 from evenstep.config import Config
 from evenstep.errors import UserError
+from evenstep.migration import is_corrected, is_read_anew
 from evenstep.run_folder.fingerprints import compare_fingerprints
-from evenstep.run_folder.older_runs import is_corrected, is_read_anew
 from evenstep.storage import as_json
 
 logger = logging.getLogger(__name__)
@@ -17,6 +17,7 @@ Summary = dict[str, Any]
 """What run.json holds."""
 
 CHOOSING_THE_BEST = ("metric_for_best_model", "greater_is_better")
+KEEPING_THE_BEST = ("load_best_model_at_end", "early_stopping_patience")
 
 
 def differences(config: Config, earlier: dict[str, Any], fixed: tuple[str, ...]) -> dict[str, str]:
@@ -28,7 +29,9 @@ def differences(config: Config, earlier: dict[str, Any], fixed: tuple[str, ...])
     now["task"], before["task"] = Path(config.task).name, Path(before["task"]).name
     if has_moved(before["model"], config.model):
         before["model"] = config.model
-    changed = [name for name in now if before[name] != now[name]] if earlier else []
+    changed = (
+        [name for name in now if before[name] != now[name] and name not in config.settled] if earlier else []
+    )
     return {name: f"--{name} was {before[name]!r} and is now {now[name]!r}" for name in changed}
 
 
@@ -46,6 +49,8 @@ def refuse_other_run(config: Config, now: Summary, earlier: Summary, progress: d
     fixed = ("examples", "training", "scores") if config.keeps_best else ("examples", "training")
     flags = differences(config, earlier["flags"], fixed)
     for name in CHOOSING_THE_BEST if progress.get("best_step") is None else ():  # nothing rests on them yet
+        flags.pop(name, None)
+    for name in KEEPING_THE_BEST if not config.keeps_best else ():  # the last model is always to be had
         flags.pop(name, None)
     if is_more_patient(config, earlier):
         del flags["early_stopping_patience"]

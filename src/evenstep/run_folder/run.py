@@ -17,12 +17,15 @@ from torch.optim import Optimizer
 from evenstep import storage
 from evenstep.config import Config
 from evenstep.data.global_batches import GlobalBatch
-from evenstep.data.splits import Split
+from evenstep.data.splits import Split, save_inputs
 from evenstep.distributed.backend import Backend
 from evenstep.distributed.gathering import on_main
+from evenstep.distributed.pickles import unpickle
 from evenstep.distributed.process import same_launch
 from evenstep.errors import Stopped, UserError
+from evenstep.migration import upgraded_progress, upgraded_summary
 from evenstep.module import TaskModule
+from evenstep.own_runs import claim_run
 from evenstep.reporting.evaluation import Evaluation
 from evenstep.reporting.overview import show_end
 from evenstep.reporting.terminal import describe_metrics
@@ -31,10 +34,16 @@ from evenstep.run_folder.creating import lock, make_folder, refuse_if_taken
 from evenstep.run_folder.fingerprints import fingerprints
 from evenstep.run_folder.log import Log, tracker_names
 from evenstep.run_folder.named_state import is_schedule, take_apart
-from evenstep.run_folder.older_runs import upgraded_progress, upgraded_summary
 from evenstep.run_folder.own_files import replacing_results, set_aside
 from evenstep.run_folder.progress import Progress
-from evenstep.run_folder.results import Result, merge_adapters, save_model, versions, write_results
+from evenstep.run_folder.results import (
+    Result,
+    local_base,
+    merge_adapters,
+    save_model,
+    versions,
+    write_results,
+)
 from evenstep.run_folder.resuming import (
     Summary,
     growth,
@@ -44,7 +53,6 @@ from evenstep.run_folder.resuming import (
 )
 from evenstep.stored_runs import newest_progress
 from evenstep.tasks.base import Task
-from evenstep.tasks.shared.model_files import ADAPTER_CONFIG
 
 logger = logging.getLogger(__name__)
 
@@ -65,6 +73,7 @@ class RunFolder:
         backend: Backend,
     ) -> None:
         self.task, self.config, self.accelerator = task, task.config, backend.accelerator
+        self.train = train
         self.summary: Summary = {
             "format": storage.FORMAT,
             "finished": False,
@@ -74,13 +83,16 @@ class RunFolder:
             "versions": versions(),
             "precision": backend.precision,
             "model_commit": task.model_commit,
+            "base": local_base(task),
             "flags": storage.as_json(task.config.flat()),
             "made_from": on_main(self.accelerator, lambda: fingerprints(module, train.examples)),
+            "columns": None if task.config.older_run else task.config.trained_on,
             "surveyed": task.surveyed,
             "state": task.state_to_save(),
         }
         self.checkpoints = Checkpoints(Path(), module, state, backend)
-        pickle.dumps(take_apart(self.checkpoints.parts(), module)[0])  # fail now, and not at the first save
+        # State that can't be saved and loaded fails now, and not at a resume.
+        unpickle(pickle.dumps(take_apart(self.checkpoints.parts(), module)[0]), "The loop's `state`")
         self.log: Log | None = None
         self.saved_at = time.monotonic()
 
@@ -107,8 +119,14 @@ class RunFolder:
             refuse_other_run(config, self.summary, earlier, progress)
             if self._stays_finished(earlier, progress):
                 return folder, True, None
+            if progress.get("best_step") and not config.keeps_best:
+                models = [
+                    name for name in earlier["written"] if name[:6] == "model/" and (folder / name).exists()
+                ]
+                set_aside(folder, models, "the earlier model may be the best")
         if found := newest_whole(folder / "checkpoints"):
             found["progress"] = upgraded_progress(found["progress"], earlier)
+            found["is_unchecked"] = "made_from" not in earlier
             warn_of_correction(self.summary, earlier)
         elif had_model:
             anew = f", from --model {folder}" * (folder / "model").exists()
@@ -116,6 +134,7 @@ class RunFolder:
         elif config.resume:
             logger.info(f"No checkpoint in {folder}: starting from the beginning.")
         self._write_summary(self.summary)
+        save_inputs(folder, self.train)
         step = found["progress"]["step"] if found else 0
         self.log = Log(folder, self.summary["id"], step, config, self.accelerator)
         self.to_close.callback(self.log.close)
@@ -131,7 +150,7 @@ class RunFolder:
         needed = [name for name in earlier["written"] if progress and not name.startswith("adapter/")]
         if goes_on or not (earlier["finished"] and all((folder / n).exists() for n in ("model", *needed))):
             return False
-        if config.merge_lora and (folder / "model" / ADAPTER_CONFIG).exists():
+        if config.merge_lora and (folder / "model" / storage.ADAPTER_CONFIG).exists():
             with replacing_results(folder, earlier["written"]) as staged:
                 merge_adapters(folder, staged, self.task, self.summary)
             self._write_summary(earlier | {"flags": earlier["flags"] | {"merge_lora": True}})
@@ -144,6 +163,7 @@ class RunFolder:
     def _write_summary(self, summary: Summary) -> None:
         """In an order that a kill between the two files can't spoil."""
         flags = summary["flags"] | {"output_dir": str(self.folder.absolute())}
+        claim_run(self.folder, summary)
         if not (self.folder / "run.json").exists():
             storage.write_json(self.folder / "run.json", summary)
         storage.write_whole(
@@ -155,7 +175,7 @@ class RunFolder:
         """Load the newest checkpoint, if there is one, into the module and the named state."""
         if not self.found:
             return Progress()
-        progress = self.checkpoints.load(self.found)
+        progress = self.checkpoints.load(self.found, may_lack=self.found["is_unchecked"])
         progress.update_stopping(self.config)
         logger.info(f"Resuming from {self.checkpoints.path(progress.step)}.")
         return progress
@@ -191,25 +211,27 @@ class RunFolder:
 
     def load_best(self, progress: Progress) -> bool:
         """Load an earlier step that was the best, with named state such as an EMA. True if it did."""
-        if (best := progress.best_step) is None or best == progress.step:
+        if (best := progress.best_step) is None or best == progress.step or not self.config.keeps_best:
             return False
 
-        def is_whole() -> bool:
+        def refuse_damage() -> None:
             try:
-                return bool(verified(self.checkpoints.path(best)))
+                verified(self.checkpoints.path(best))
             except ValueError as damage:
-                logger.warning(f"The best checkpoint is damaged ({damage}). Keeping the last model.")
-                earlier = [name for name in self.summary["written"] if name.startswith("model/")]
-                earlier = [name for name in earlier if (self.folder / name).exists()]
-                set_aside(self.folder, earlier, "the earlier model may be the best")
-                return False
+                raise UserError(
+                    f"The best checkpoint, {self.checkpoints.path(best)}, is damaged ({damage}). Restore it "
+                    "from a copy, and resume. To take the last model instead, first unset "
+                    f"load_best_model_at_end and early_stopping_patience in {self.folder / 'config.yaml'}."
+                ) from damage
 
-        if whole := on_main(self.accelerator, is_whole):
-            logger.info(f"Keeping the best model, from step {best}.")
-            self.checkpoints.load_weights(best)
-            parts = {n: p for n, p in self.checkpoints.parts().items() if not isinstance(p, Optimizer)}
-            self.checkpoints.load_named(best, {n: p for n, p in parts.items() if not is_schedule(p)})
-        return whole
+        on_main(self.accelerator, refuse_damage)
+        logger.info(f"Keeping the best model, from step {best}.")
+        self.checkpoints.load_weights(best)
+        parts = {n: p for n, p in self.checkpoints.parts().items() if not isinstance(p, Optimizer)}
+        self.checkpoints.load_named(
+            best, {n: p for n, p in parts.items() if not is_schedule(p)}, may_lack=True
+        )
+        return True
 
     def finish(self, module: Any, evaluation: Evaluation | None) -> None:
         """Write the model and the results. `module` is whole, as `backend.whole` gives it."""
@@ -217,8 +239,9 @@ class RunFolder:
             return
         metrics, folder = evaluation.metrics if evaluation else {}, self.folder
         with replacing_results(folder, self.summary["written"]) as staged:
-            save_model(staged / "model", self.task, module.model, metrics, self.summary)
+            save_model(folder, staged, self.task, module.model, metrics, self.summary)
             names = write_results(staged, folder.absolute().name, self.task, evaluation, self.log.entries)
+        claim_run(folder, self.summary)
         storage.write_json(folder / "run.json", self.summary | {"finished": True})
         show_end(metrics, folder, ["model/", *names, "log.jsonl"], trained=True)
 

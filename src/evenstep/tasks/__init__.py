@@ -32,16 +32,23 @@ DEFAULT_TASK = min(BUILT_IN_TASKS, key=lambda name: name != "text-classification
 
 
 def make_task(config: Config) -> "Task":
+    from evenstep.migration import keep_older_rules  # only now, so that --help needn't import the readers
+
     task = (config.task_class or task_class(config.task))(config)
-    task.state = storage.read_model_notes(config.model, config.revision).get("state", {})
+    notes = storage.read_model_notes(config.model, config.revision)
+    task.state, config.trained_on = notes.get("state", {}), notes.get("columns") or {}
     folder = Path(config.output_dir or "")
     if config.resume and storage.saved_steps(folder / "checkpoints"):
         # Not fitted again: training a tokenizer, for one, need not give the same result twice.
         summary = read_summary(folder)
         task.state, task.always_fits = summary.get("state", {}), False
-        task.surveyed, config.resumes_first_release = summary.get("surveyed", {}), "surveyed" not in summary
+        task.surveyed = summary.get("surveyed", {})
         if read_run_config(folder).get("model") == config.model:  # another is refused later
             task.model_commit = summary.get("model_commit")
+    if config.resume and (storage.saved_steps(folder / "checkpoints") or (folder / "model").exists()):
+        keep_older_rules(config, read_summary(folder))
+    elif "eval_data" in config.inherited and not config.resume:  # eval.py, on the run's own rows
+        keep_older_rules(config, read_summary(Path(str(config.model))))
     if config.lora and getattr(task, "lora_task_type", None) is None:
         raise UserError(f"--lora is for the built-in tasks, not for {config.task}: leave it out.")
     for owner in BUILT_IN_TASKS if config.task in BUILT_IN_TASKS else ():

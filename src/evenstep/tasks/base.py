@@ -8,7 +8,7 @@ import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -118,6 +118,15 @@ class Task(ABC):
     max_length: int | None = None
     """The most that an example's length can be, if there is a limit."""
 
+    longest_row: int | None = None
+    """In characters. A longer row is refused before `encode` runs out of memory on it."""
+
+    target_name = "target"
+    """For the message about rows that have none."""
+
+    keeps_lines = False
+    """Whether a plain text file is one document. Its rows are then all its lines, with their line breaks."""
+
     generates = False
     """Whether `predict` calls the model in a loop, as in decoding."""
 
@@ -161,6 +170,15 @@ class Task(ABC):
     def regroup(self, rows: Iterable[Row]) -> Iterable[Row]:
         """Turn the rows as read into the rows to train on and to score."""
         return rows
+
+    def input_of(self, row: Row) -> Any:
+        """Rows with the same input are held out together. None if a row doesn't hold its input."""
+        return {key: row[key] for key in row if key not in self._no_inputs} or None
+
+    @cached_property
+    def _no_inputs(self) -> set[str]:
+        labels = (column.key for layout in self.layouts for column in layout if column.is_label)
+        return {"label", "_file", "_line", *labels}
 
     def survey(self, rows: Sequence[Row]) -> dict[str, Any]:
         """As `fit`, but before rows are held out, and for every new run: for the names of the classes."""
@@ -276,7 +294,7 @@ class Task(ABC):
     def describe(self, row: Row) -> str:
         """A row's input, for the report."""
         inputs = [value for key, value in row.items() if key not in ("label", "_file", "_line")]
-        return " | ".join(str(value) for value in inputs)
+        return " | ".join("/".join(one.parts[-2:]) if isinstance(one, Path) else str(one) for one in inputs)
 
     def classes_of(self, row: Row) -> list[Any]:
         """A row's labels, if they are classes, for --check to count."""

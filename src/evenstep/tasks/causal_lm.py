@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, groupby, islice
 from typing import Any
 
 import torch
@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from evenstep.config import option
-from evenstep.readers import Row
+from evenstep.readers import Line, Row
 from evenstep.tasks.base import IGNORED, Batch, Conditions, Data, Example, Prediction
+from evenstep.tasks.shared.long_text import PART, tokens_in_parts
 from evenstep.tasks.shared.next_token import next_token_labels, perplexity, targets_of, use_chunked_head
 from evenstep.tasks.shared.text import TEXT_NAMES, TextTask, text_column
 
@@ -21,6 +22,9 @@ class CausalLM(TextTask):
     class Options:
         block_size: int | None = option(
             None, "Join the corpus, and cut it into blocks of this many tokens.", least=2, with_model=False
+        )
+        keep_linebreaks: bool = option(
+            True, "With --block_size, a text file is one document; if false, each line is.", with_model=False
         )
 
     layouts = ((text_column(*TEXT_NAMES),),)
@@ -32,13 +36,46 @@ class CausalLM(TextTask):
     pipeline_tag = "text-generation"
     report_kind = "perplexity"
     causal = True
+    longest_row = None  # a long one is tokenized in parts
+
+    @property
+    def keeps_lines(self) -> bool:  # type: ignore[override]
+        return bool(self.options.block_size and self.options.keep_linebreaks and not self.config.older_run)
 
     def length_flag(self) -> tuple[str, int | None]:
         return ("--block_size", self.options.block_size) if self.options.block_size else super().length_flag()
 
     def tokenize(self, rows: list[Row]) -> list[list[int]]:
-        documents = self.tokenize_texts([row["text"] for row in rows])["input_ids"]
+        documents = self.tokenize_texts([row["text"][:PART] for row in rows])["input_ids"]
+        for index in (index for index, row in enumerate(rows) if len(row["text"]) > PART):
+            documents[index] = list(
+                chain(self.opening(), *tokens_in_parts(self.tokenizer, [rows[index]["text"]]))
+            )
         return [self.ended(ids[self.without_repeats(ids)], row) for ids, row in zip(documents, rows)]
+
+    def opening(self) -> list[int]:
+        """The special tokens that the tokenizer puts before a text."""
+        marked, plain = (
+            self.tokenizer("a", add_special_tokens=added)["input_ids"] for added in (True, False)
+        )
+        return marked[: marked.index(plain[0])]
+
+    def corpus(self, rows: Iterable[Row]) -> Iterator[list[int]]:
+        """The tokens of all documents, a part at a time. The lines of a text file are one document."""
+        for file, group in groupby(rows, lambda row: isinstance(row["text"], Line) and row["_file"]):
+            while not file and (chunk := list(islice(group, 1000))):
+                yield from self.tokenize(chunk)
+            if file:
+                yield from self.tokenize_lines(group)
+
+    def tokenize_lines(self, rows: Iterator[Row]) -> Iterator[list[int]]:
+        """A block of a stream may have neither the file's first line nor the empty one that ends it."""
+        first = last = next(rows)
+        if first["_line"] == 1:
+            yield self.opening()
+        yield from tokens_in_parts(self.tokenizer, ((last := row)["text"] for row in chain([first], rows)))
+        if not last["text"]:
+            yield [self.end_token()]
 
     def ended(self, ids: list[int], row: Row) -> list[int]:
         end = self.end_token()
@@ -46,13 +83,13 @@ class CausalLM(TextTask):
         return ids if has_end else [*ids, end]
 
     def regroup(self, rows: Iterable[Row]) -> Iterable[Row]:
-        return self.blocks(iter(rows), self.max_length) if self.options.block_size else rows
+        return self.blocks(rows, self.max_length) if self.options.block_size else rows
 
-    def blocks(self, rows: Iterator[Row], size: int) -> Iterator[Row]:
+    def blocks(self, rows: Iterable[Row], size: int) -> Iterator[Row]:
         """The last block is shorter, and is kept if it has a target."""
         tokens: list[int] = []
-        while chunk := list(islice(rows, 1000)):
-            tokens += [token for document in self.tokenize(chunk) for token in document]
+        for part in self.corpus(rows):
+            tokens += part
             whole = len(tokens) - len(tokens) % size
             yield from ({"input_ids": tokens[start : start + size]} for start in range(0, whole, size))
             tokens = tokens[whole:]

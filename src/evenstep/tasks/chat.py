@@ -9,10 +9,10 @@ from jinja2 import TemplateError
 from torch import Tensor, nn
 from torch.nn import functional
 
-from evenstep.errors import UserError
+from evenstep.errors import UserError, listing
 from evenstep.readers import Column, Row, locate_row
 from evenstep.tasks.base import Batch, Conditions, Data, Example, Prediction, pad
-from evenstep.tasks.shared.conversation import Conversation, turn_end
+from evenstep.tasks.shared.conversation import Conversation, template_tokens, turn_end
 from evenstep.tasks.shared.generating import GeneratingTask
 from evenstep.tasks.shared.next_token import next_token_labels, perplexity, targets_of, use_chunked_head
 from evenstep.tasks.shared.text import target_column, text_column
@@ -24,6 +24,7 @@ PLAIN_TEMPLATE = (
 )
 """For a model that has no chat template of its own. It is saved with the tokenizer."""
 
+ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 ANSWER = ("completion", "response", "answer", "output", "label")
 PROMPT = Column("prompt", kind="messages", flag="text_column")
 FORMS = (
@@ -57,6 +58,7 @@ class Chat(GeneratingTask):
     lora_task_type = "CAUSAL_LM"
     pipeline_tag = "text-generation"
     causal = True
+    target_name = "assistant's turn to learn"
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -69,6 +71,13 @@ class Chat(GeneratingTask):
 
     def end_tokens(self) -> list[Any]:
         return [self.end_token(), turn_end(self.tokenizer)]
+
+    def unlearned_tokens(self) -> list[int]:
+        """A base model may have a template whose tokens it never saw. Its own end token is then another."""
+        own, end = self.inherited.eos_token_id or self.end_token(), turn_end(self.tokenizer)
+        if end is None or end in (own if isinstance(own, list) else [own]) or self.config.older_run:
+            return []
+        return template_tokens(self.tokenizer)
 
     def regroup(self, rows: Iterable[Row]) -> Iterable[Row]:
         """Every form of row becomes `messages`, less the last answer, whose text is the `label`."""
@@ -93,12 +102,21 @@ class Chat(GeneratingTask):
                     row["answer"] = answer
             yield row | {"messages": messages}
 
-    def encode(self, row: Row) -> Example:
+    def input_of(self, row: Row) -> Any:
+        return row["messages"], row.get("tools")
+
+    def encode(self, row: Row) -> Example | list[Example]:
+        for message in row["messages"] if not self.config.older_run else ():
+            if message["role"] not in ROLES and message.get("weight") != 0:
+                raise UserError(
+                    f"{locate_row(row)}: the role {listing([message['role']])} is none of {listing(ROLES)}. "
+                    'Call it `assistant` if its turns are to be learned, or else give them "weight": 0.'
+                )
         answer = [row.get("answer", {"role": "assistant", "content": row["label"]})] if "label" in row else []
         kept = self.max_length
         try:
             conversation = Conversation(self.tokenizer, row["messages"] + answer, row.get("tools"))
-            ids, is_target = conversation.mark_answers(self.ends, kept)
+            ids, is_target = conversation.mark_answers(self.ends)
             prompt = conversation.prompt(len(row["messages"]))
         except TemplateError as error:
             raise UserError(
@@ -106,8 +124,23 @@ class Chat(GeneratingTask):
                 f"{str(error).rstrip('.')}. Change the row, or choose a --model whose template can."
             ) from error
         room = min(kept, (self.positions or kept + self.new_tokens) - self.new_tokens)
-        data = {"input_ids": ids[:kept], "is_target": is_target[:kept], "prompt": prompt[-room:]}
-        return Example(data, len(ids[:kept]), sum(is_target[:kept]), len(ids) > kept, conversation.warnings)
+        if (lost := conversation.lost_from_last) and not self.config.older_run:
+            raise UserError(
+                f"{locate_row(row)}: the model's chat template leaves out the last answer's {lost}, which "
+                "wouldn't be learned. Put it into the answer's text, remove it, or choose another --model."
+            )
+        parts = windows(is_target, kept) if not self.config.older_run else []
+        examples: list[Example] = []
+        for start, first, end in parts or [(0, 0, kept)]:
+            targets = [False] * (first - start) + is_target[first:end]
+            # A row's answer is generated once, with its first example.
+            data = {
+                "input_ids": ids[start:end],
+                "is_target": targets,
+                "prompt": prompt[-1 if examples else -room :],
+            }
+            examples.append(Example(data, len(targets), sum(targets), len(ids) > kept, conversation.warnings))
+        return examples if len(examples) > 1 else examples[0]
 
     def cache_key(self) -> str:
         return f"{super().cache_key()} {self.ends} {self.new_tokens}"  # a prompt leaves room for new tokens
@@ -146,3 +179,14 @@ class Chat(GeneratingTask):
 
     def describe(self, row: Row) -> str:
         return "\n".join(f"{message['role']}: {message['content']}" for message in row["messages"])
+
+
+def windows(is_target: list[bool], size: int) -> list[tuple[int, int, int]]:
+    """Each one's start, first target and end. Every target is in one. Later ones are half context."""
+    targets = [place for place, counts in enumerate(is_target) if counts]
+    found = [(0, 0, size)] if targets and targets[0] < size else []
+    for place in targets:
+        if not found or place >= found[-1][2]:
+            start = min(place - size // 2, targets[-1] + 1 - size)
+            found.append((start, place, start + size))
+    return found

@@ -21,7 +21,7 @@ from evenstep.errors import UserError
 from evenstep.readers import Column, Row, locate_row
 from evenstep.tasks.base import Batch, Data, Example, Prediction
 from evenstep.tasks.shared.classifying import LABEL, REGRESSION, SINGLE, Classes, fit_classes
-from evenstep.tasks.shared.pictures import open_image, range_warnings
+from evenstep.tasks.shared.pictures import open_image, refuse_all_dark, refuse_clipped
 from evenstep.tasks.shared.pretrained import Pretrained
 
 IMAGE_NAMES = ("image", "img", "image_path", "file_name", "filename", "path")
@@ -31,6 +31,9 @@ class ImageClassification(Pretrained):
     @dataclass
     class Options:
         image_size: int | None = option(None, "Side of an image in pixels. Unset: the model's own.", least=1)
+        image_white: float | None = option(
+            None, "The value of white in images of more than 8 bits. Unset: by their depth.", least=1e-9
+        )
         augment: list[str] | None = option(
             None, "Random changes to training images: flip, crop.", among=("flip", "crop"), affects="training"
         )
@@ -53,6 +56,8 @@ class ImageClassification(Pretrained):
     report_kind: Any = property(lambda self: self.classes.report_kind)
 
     def survey(self, rows: Sequence[Row]) -> dict[str, Any]:
+        if not (self.options.image_white or self.config.older_run):
+            refuse_all_dark((row["image"], place_of(row)) for row in rows)
         return fit_classes(rows, self.config, self.model_config)
 
     @cached_property
@@ -88,12 +93,14 @@ class ImageClassification(Pretrained):
         return max(1, self.pixels(Image.new("RGB", (64, 64)))[0].numel() // 32**2)
 
     def encode(self, row: Row) -> Example:
-        data = {"image": row["image"], "label": self.classes.encode(row), "place": self.describe(row)}
-        warnings = range_warnings(data["image"], data["place"])
-        return Example(data, self.length, targets=int("label" in row), warnings=warnings)
+        data = {"image": row["image"], "label": self.classes.encode(row), "place": place_of(row)}
+        if not (self.options.image_white or self.config.older_run):
+            refuse_clipped(data["image"], data["place"])
+        return Example(data, self.length, targets=int("label" in row))
 
     def load(self, data: Data, rng: np.random.Generator | None) -> Data:
-        image, wanted = open_image(data["image"], data["place"]), self.options.augment or ()
+        image = open_image(data["image"], data["place"], self.options.image_white)
+        wanted = self.options.augment or ()
         if rng is not None and "flip" in wanted and rng.random() < 0.5:
             image = ImageOps.mirror(image)
         if rng is not None and "crop" in wanted:
@@ -116,7 +123,7 @@ class ImageClassification(Pretrained):
         if self.classes.problem == SINGLE:
             return functional.cross_entropy(logits, labels, reduction="none")
         if self.classes.problem == REGRESSION:
-            return functional.mse_loss(logits, labels, reduction="none").mean(dim=1)
+            return self.classes.in_deviations(logits - labels).square().mean(dim=1)
         return functional.binary_cross_entropy_with_logits(logits, labels, reduction="none").mean(dim=1)
 
     def predict(self, model: nn.Module, logits: Tensor, batch: Batch) -> dict[str, Tensor]:
@@ -132,7 +139,7 @@ class ImageClassification(Pretrained):
         return self.classes.of_row(row)
 
     def describe(self, row: Row) -> str:
-        return str(row["image"]) if isinstance(row["image"], Path) else locate_row(row)
+        return "/".join(Path(place_of(row)).parts[-2 if isinstance(row["image"], Path) else -1 :])
 
     def show(self, data: Data) -> str:
         shape = tuple(self.load(data, None)["inputs"].shape)
@@ -149,6 +156,10 @@ class ImageClassification(Pretrained):
             'processor = AutoImageProcessor.from_pretrained(folder, backend="pil")',
             f'predict = transformers.pipeline("{self.pipeline_tag}", model, image_processor=processor)',
         ]
+
+
+def place_of(row: Row) -> str:
+    return str(row["image"]) if isinstance(row["image"], Path) else locate_row(row)
 
 
 def random_crop(image: Image.Image, rng: np.random.Generator) -> Image.Image:

@@ -44,6 +44,7 @@ class Seq2Seq(GeneratingTask):
     lora_task_type = "SEQ_2_SEQ_LM"
     metrics = ("bleu", "chrf", "rouge")
     may_pack = False
+    longest_row = None  # only a row's start is tokenized
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -84,7 +85,8 @@ class Seq2Seq(GeneratingTask):
     def encode(self, row: Row) -> Example:
         source, source_cut = self.tokenize(text=self.clipped(self.options.prefix + row["text"]))
         target, target_cut = self.tokenize(text_target=self.clipped(row.get("label", "")))
-        has_unknown = self.tokenizer.unk_token_id in target
+        loses_breaks = "\n" in row.get("label", "").strip() and not self.writes_line_breaks
+        has_unknown = loses_breaks or self.tokenizer.unk_token_id in target
         return Example(
             {"input_ids": source, "labels": target},
             length=max(len(source), len(target)),
@@ -92,6 +94,10 @@ class Seq2Seq(GeneratingTask):
             truncated=source_cut or target_cut,
             warnings={UNWRITABLE: self.tokenizer.decode(target)[:100]} if has_unknown else None,
         )
+
+    @cached_property
+    def writes_line_breaks(self) -> bool:
+        return "\n" in self.tokenizer.decode(self.tokenizer(text_target="a\nb")["input_ids"])
 
     def tokenize(self, **text: str) -> tuple[list[int], bool]:
         ids = self.tokenizer(**text, verbose=False)["input_ids"]
@@ -101,8 +107,9 @@ class Seq2Seq(GeneratingTask):
 
     def review_split(self, rows: Sequence[Row], examples: Sequence[Data]) -> None:
         super().review_split(rows, examples)
-        if self.generates and "label" in rows[0]:
-            self.decided["BLEU"] = f"by sacrebleu's tokenizer {bleu_tokenizer(row['label'] for row in rows)}"
+        if self.generates and any("label" in row for row in rows):
+            references = (row["label"] for row in rows if "label" in row)
+            self.decided["BLEU"] = f"by sacrebleu's tokenizer {bleu_tokenizer(references)}"
 
     def collate(self, examples: list[Data], length: int | None) -> Batch:
         labels = pad([example["labels"] for example in examples], IGNORED, length)

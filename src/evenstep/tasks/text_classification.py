@@ -36,6 +36,7 @@ class TextClassification(TextTask):
     architectures = ("ForSequenceClassification",)
     lora_task_type = "SEQ_CLS"
     pipeline_tag = "text-classification"
+    longest_row = None  # only a row's start is tokenized
 
     @cached_property
     def classes(self) -> Classes:
@@ -85,7 +86,7 @@ class TextClassification(TextTask):
         if self.classes.problem == SINGLE:
             return functional.cross_entropy(logits, labels, reduction="none")
         if self.classes.problem == REGRESSION:
-            return functional.mse_loss(logits, labels, reduction="none").mean(dim=1)
+            return self.classes.in_deviations(logits - labels).square().mean(dim=1)
         return functional.binary_cross_entropy_with_logits(logits, labels, reduction="none").mean(dim=1)
 
     def predict(self, model: nn.Module, logits: Tensor, batch: Batch) -> dict[str, Tensor]:

@@ -35,7 +35,7 @@ class TokenClassification(TextTask):
 
     def survey(self, rows: Sequence[Row]) -> dict[str, Any]:
         seen = {tag for row in rows for tag in as_iob2(row["label"])}
-        seen = seen if self.config.resumes_first_release else set(filter(self.is_target, seen))
+        seen = seen if self.config.older_run else set(filter(self.is_target, seen))
         return {"labels": choose_labels(seen, self.config, trained_labels(self.model_config, SINGLE))}
 
     def is_target(self, tag: Any) -> bool:

@@ -4,7 +4,6 @@ Each model weights and names that in its own way. So it is taken as the model's 
 cross-entropy. It is one number for a micro-batch, and counts once for each target.
 """
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,12 +12,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
+from evenstep.errors import UserError
 from evenstep.fast.frozen import computing_in_float32
 from evenstep.fast.probing import left_as_found, probe_inputs, raised
 from evenstep.tasks.base import IGNORED, MODEL_AUX, Batch
 from evenstep.tasks.shared.model_files import only_errors_logged
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -61,7 +59,11 @@ class AuxLoss:
                 # A gap that changes with the labels only means that the model, like BART, doesn't shift them.
                 return not self.causal or abs(found - gap(ids, ids.flip(1))[0]) <= 2 * rounding
         except Exception as error:  # whatever a model raises, its logits can still be trained on
-            logger.warning(f"If the model adds a loss of its own, it is left out. It raised {raised(error)}")
+            if getattr(getattr(model, "config", None), "output_router_logits", False):
+                raise UserError(
+                    f"The model's config asks for its router's loss, which raised {raised(error)}. To train "
+                    "without it, set output_router_logits to false in its config.json."
+                ) from error
             return False
 
 

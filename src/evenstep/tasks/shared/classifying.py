@@ -7,14 +7,15 @@ from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from evenstep.config import Config
 from evenstep.errors import UserError, listing
-from evenstep.readers import Column, NamedValues, Row, as_label, locate_row
+from evenstep.readers import ClassName, Column, NamedValues, Row, class_key, locate_row, read_number
 from evenstep.tasks.base import Prediction
 from evenstep.tasks.shared.heads import has_head, label_names
-from evenstep.tasks.shared.labels import LabelMap, choose_labels, tidied, warn_of_joined_classes
+from evenstep.tasks.shared.labels import LabelMap, choose_labels
 
 logger = logging.getLogger(__name__)
 
@@ -29,31 +30,23 @@ LABEL_NAMES = (
     *("gold_label", "is_duplicate", "quality"),
 )
 LABEL = Column("label", LABEL_NAMES, "label", "label_column", is_label=True)
-FLAGS = {"true": 1, "false": 0, "yes": 1, "no": 0, "y": 1, "n": 0, "1": 1, "0": 0}
-NUMPY_ROW = re.compile(r"\[ *(?:(?:-?\d+(?:\.\d*)?|True|False)(?:\s+|(?=\]))){2,}\]")
+CLASS_COLUMN = re.compile(r"label|class|categor|intent|topic", re.IGNORECASE)
 
 
 def fit_classes(rows: Sequence[Row], config: Config, model_config: Any) -> dict[str, Any]:
-    spellings: dict[str, Any] = {}
+    """The kind of problem and the names of the outputs, from labels that the reader has typed by column."""
+    distinct: dict[str, Any] = {}
     widths: set[int | None] = set()
-    read = label_of if config.resumes_first_release or config.problem_type == SINGLE else outputs_of
     for row in rows:
-        label = read(row, config)
-        for one in listed(label) if config.resumes_first_release else map(tidied, listed(label)):
-            spellings.setdefault(str(one), one)
+        label = label_of(row, config)
+        for one in listed(label):
+            distinct.setdefault(str(one), one)
         widths.add(len(label) if isinstance(label, list) else None)
-    seen, first = list(spellings.values()), read(rows[0], config)
+    seen, first = list(distinct.values()), label_of(rows[0], config)
     columns = list(first.names) if isinstance(first, NamedValues) else None
     is_flags = widths != {None} and len(widths) == 1 and set(seen) <= {0, 1} and len(first) > 1
 
     problem = config.problem_type or guess_problem(seen, widths, bool(columns) and not is_flags, model_config)
-    if problem == REGRESSION and any(isinstance(label, str) for label in seen):
-        row = next(row for row in rows if any(isinstance(tidied(v), str) for v in listed(read(row, config))))
-        raise UserError(
-            f"{locate_row(row)}: the label {row['label']!r} is not a number, and this is a regression. "
-            f"Correct it, leave it out with --ignore_labels, or set --problem_type {SINGLE} if each label is "
-            "a class."
-        )
     of_model = trained_labels(model_config, problem)
     if problem == REGRESSION or (problem == MULTI and is_flags):
         width = len(listed(first))
@@ -61,41 +54,71 @@ def fit_classes(rows: Sequence[Row], config: Config, model_config: Any) -> dict[
         names = config.labels or columns or (places if width > 1 else ["score"])
     else:
         names = choose_labels(seen, config, of_model)
-        if columns and problem == MULTI and (len(seen) <= 2 or FLAGS.keys() & map(str.casefold, spellings)):
-            logger.warning(f"The classes are the values of {listing(columns)}. For flags, write 0 and 1.")
-        if set(names) <= spellings.keys():
-            warn_of_joined_classes(names)
-    if problem == REGRESSION:
-        warn_of_scale(seen)
     if problem == SINGLE and len(names) < 2:
         raise UserError(
             f"Every training row has the label {names[0]!r}, and a classifier needs two. Check "
             "--label_column, or list all classes with --labels."
         )
-    if problem == SINGLE and len(names) > max(20, len(rows) // 2) and len(names) == len(seen):
-        logger.warning(f"{len(names):,} classes in {len(rows):,} rows: check --label_column, --problem_type.")
+    is_settled = config.problem_type or config.labels or config.older_run or names == of_model
+    if problem == SINGLE and not (is_settled or isinstance(first, ClassName)):
+        refuse_unlikely_classes(names, rows, config)
     logger.info(f"Labels: {listing(names, 6)} ({problem.replace('_', ' ')}).")
-    return {"labels": names, "problem_type": problem, "lists_are_flags": is_flags}
-
-
-def warn_of_scale(targets: list[float]) -> None:
-    low, high = min(targets), max(targets)
-    if max(-low, high) > 20 or 0 < high - low < 0.05:
-        logger.warning(
-            f"The targets run from {low:,g} to {high:,g}, and a head learns numbers of about unit scale. "
-            "Standardize them in the file: subtract their mean, and divide by their standard deviation."
-        )
+    state: dict[str, Any] = {"labels": names, "problem_type": problem, "lists_are_flags": is_flags}
+    if problem == REGRESSION and not config.older_run:
+        targets = np.array([as_targets(row, config, names) for row in rows])
+        spread = [std or abs(mean) or 1.0 for mean, std in zip(targets.mean(axis=0), targets.std(axis=0))]
+        state |= {"target_mean": targets.mean(axis=0).tolist(), "target_std": list(map(float, spread))}
+    return state
 
 
 def guess_problem(
     seen: list[Any], widths: set[int | None], columns_of_values: bool, model_config: Any
 ) -> str:
+    all_numbers = not any(isinstance(label, str) for label in seen)
     if any(isinstance(label, float) for label in seen):
         return REGRESSION
-    all_numbers = not any(isinstance(label, str) for label in seen)
     if all_numbers and (columns_of_values or trained_labels(model_config, REGRESSION)):
         return REGRESSION
     return SINGLE if widths == {None} else MULTI
+
+
+def refuse_unlikely_classes(names: list[str], rows: Sequence[Row], config: Config) -> None:
+    """Numbers are classes if they count up from 0 or 1, are at most 10, or are in a column like `label`."""
+    numbers, columns = list(map(read_number, names)), config.trained_on.get("labels", ["label"])
+    where = f"{rows[0].get('_file', 'The training data')}, column {listing(columns)}"
+    if len(names) > max(20, len(rows) // 2):
+        raise UserError(
+            f"{where}: {len(rows):,} rows have {len(names):,} different labels. Check --label_column, or add "
+            f"--problem_type {REGRESSION if None not in numbers else SINGLE} if that is what they are for."
+        )
+    if None in numbers or any(map(CLASS_COLUMN.search, columns)):
+        return
+    values = sorted(filter(None, numbers))  # without 0
+    if values != list(range(1, len(values) + 1)) and max(map(abs, values)) > 10:
+        raise UserError(
+            f"{where}: {listing(names, 4)} may be amounts or classes. Add --problem_type {REGRESSION} or "
+            f"--problem_type {SINGLE}."
+        )
+
+
+def as_targets(row: Row, config: Config, names: list[str]) -> list[float]:
+    """A regression's numbers, in the order of its outputs."""
+    values = in_order_of(names, label_of(row, config))
+    if len(values) != len(names) or any(isinstance(value, str) for value in values):
+        raise UserError(
+            f"{locate_row(row)}: the label {row['label']!r} isn't the {len(names)} number(s) that this "
+            "regression takes. Correct it, or check --label_column and --problem_type."
+        )
+    return list(map(float, values))
+
+
+def in_order_of(names: list[str], label: Any) -> list[Any]:
+    """Columns that are named as the outputs are matched by name, and others by place."""
+    if isinstance(label, NamedValues) and sorted(keys := list(map(class_key, label.names))) == sorted(
+        map(class_key, names)
+    ):
+        return [label[keys.index(class_key(name))] for name in names]
+    return listed(label)
 
 
 class MostlyZeros(list):
@@ -120,12 +143,20 @@ class Classes:
         # With two classes, [0, 1] may be a flag for each or both their numbers. Training decides which.
         self.lists_are_flags = state.get("lists_are_flags", getattr(model_config, "lists_are_flags", True))
         self.names = self.labels.names if self.problem == SINGLE else []
+        self.target_mean = state.get("target_mean")
+        """Set while a regression is trained. See heads.py."""
+        self.target_std = state.get("target_std") or getattr(model_config, "target_std", None) or [1.0]
         self.metrics = METRICS[self.problem]
         self.report_kind = "other" if self.problem == REGRESSION else "classes"
 
     def head_settings(self) -> dict[str, Any]:
         flags = {"lists_are_flags": self.lists_are_flags} if self.problem == MULTI else {}
-        return label_settings(self.labels) | {"problem_type": self.problem} | flags
+        scale = {"target_mean": self.target_mean, "target_std": self.target_std} if self.target_mean else {}
+        return label_settings(self.labels) | {"problem_type": self.problem} | flags | scale
+
+    def in_deviations(self, values: Tensor) -> Tensor:
+        """A regression's loss is in standard deviations of its targets, whatever the file's units are."""
+        return values / values.new_tensor(self.target_std)
 
     def encode(self, row: Row) -> int | list[float]:
         """A class number, or a number for each output. Zeros for a row without a label."""
@@ -134,18 +165,10 @@ class Classes:
             return 0 if self.problem == SINGLE else [0.0] * width
         if self.problem == SINGLE:
             return self.labels.number(label_of(row, self.config), row)
-        label = outputs_of(row, self.config)
-        values = list(map(tidied, listed(label))) if self.problem == REGRESSION else listed(label)
-        if isinstance(label, NamedValues) and {*map(self.labels.by_name, label.names)} == {*range(width)}:
-            values = [value for _, value in sorted(zip(map(self.labels.by_name, label.names), values))]
-        fills_outputs = len(values) == width and not any(isinstance(value, str) for value in values)
-        if self.problem == REGRESSION and not fills_outputs:
-            raise UserError(
-                f"{locate_row(row)}: the label {label!r} isn't the {width} number(s) that this regression "
-                "takes. Correct it, or check --label_column and --problem_type."
-            )
-        may_be_flags = width > 2 or self.lists_are_flags
-        if self.problem == REGRESSION or (fills_outputs and may_be_flags and set(values) <= {0, 1}):
+        if self.problem == REGRESSION:
+            return as_targets(row, self.config, self.labels.names)
+        values = in_order_of(self.labels.names, label_of(row, self.config))
+        if len(values) == width and (width > 2 or self.lists_are_flags) and set(values) <= {0, 1}:
             return [float(value) for value in values]
         return MostlyZeros(width, {self.labels.number(value, row): 1.0 for value in values})
 
@@ -189,23 +212,11 @@ def likeliest(logits: Tensor) -> dict[str, Tensor]:
 
 def label_of(row: Row, config: Config) -> Any:
     label, separator = row["label"], config.label_separator
-    if separator and not isinstance(label, list):
-        return [as_label(part.strip()) for part in str(label).split(separator) if part.strip()]
-    return label
-
-
-def outputs_of(row: Row, config: Config) -> Any:
-    """The label, with a number for each output where it spells those in another way."""
-    label = label_of(row, config)
-    if isinstance(label, str) and NUMPY_ROW.fullmatch(label):
-        label = [as_label(number.rstrip(".")) for number in label[1:-1].split()]
-    if isinstance(label, list):
-        flags = [FLAGS.get(str(value).strip().casefold()) for value in label]
-        if isinstance(label, NamedValues) and None not in flags:
-            return NamedValues(flags, label.names)
-        if len(label) > 1 and all(str(value).casefold() in ("true", "false") for value in label):
-            return flags
-    return label
+    if config.older_run:
+        return config.older_run.as_today(label, config)
+    return (
+        label.split(separator) if separator and isinstance(label, str) else label
+    )  # from a task's own `read`
 
 
 def listed(label: Any) -> list[Any]:

@@ -6,7 +6,7 @@ up at the prompt's last message, which is found by rendering once more with a ma
 """
 
 import re
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from contextlib import suppress
 from os.path import commonprefix
@@ -18,6 +18,7 @@ from evenstep.errors import listing
 
 Message = dict[str, Any]
 MARK = re.compile("\ufdd0([0-9]+)\ufdd0")  # Unicode keeps this character for a program's own use
+LONG_CHAT = 50  # questions. Rendering all earlier turns for each answer takes quadratic time
 READ_BY_US = {"role", "content", "tool_calls", "tool_call_id"}
 
 
@@ -31,6 +32,13 @@ def turn_end(tokenizer: Any) -> int | None:
     return first if first in tokenizer.added_tokens_decoder and first != tokenizer.unk_token_id else None
 
 
+def template_tokens(tokenizer: Any) -> list[int]:
+    """The added tokens that the template puts around a question and its answer."""
+    turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "?"}]
+    ids = tokenizer.encode(tokenizer.apply_chat_template(turns, tokenize=False), add_special_tokens=False)
+    return sorted({*ids} & {*tokenizer.added_tokens_decoder} - {tokenizer.unk_token_id})
+
+
 class Conversation:
     """Raises TemplateError for what the template can't render. What it only leaves out is in `warnings`."""
 
@@ -41,8 +49,12 @@ class Conversation:
         self.ids: list[int] = tokens["input_ids"]
         self.starts = [start for start, _ in tokens["offset_mapping"]] + [len(self.text)]
         self.warnings: dict[str, str] = {}
+        self.lost_from_last: str | None = None
+        """What the last answer says or thinks, and the template leaves out."""
         self.marked = [with_mark(message, turn) for turn, message in enumerate(messages)]
         self.places = self.find_marks()
+        self.edges = [*sorted(self.places.values()), len(self.text)]
+        self.questions = [turn for turn, message in enumerate(messages) if message["role"] == "user"]
         self.check_context()
 
     def render(self, messages: list[Message], *, prompting: bool = False, with_tools: bool = True) -> str:
@@ -69,11 +81,11 @@ class Conversation:
             places[int(turn)] = place = place + len(before)
         return places
 
-    def mark_answers(self, ends: list[int], limit: int) -> tuple[list[int], list[bool]]:
-        """The tokens, and whether each of the first `limit` is a target."""
+    def mark_answers(self, ends: list[int]) -> tuple[list[int], list[bool]]:
+        """The tokens, and whether each is a target."""
         is_target, end = [False] * len(self.ids), 0
         for turn, message in enumerate(self.messages):
-            if message["role"] != "assistant" or turn == 0 or end >= limit:
+            if message["role"] != "assistant" or turn == 0:
                 continue
             start = max(1, end, self.end_of_prompt(turn, end, ends))
             end, is_closed = self.end_of_answer(message, start, ends)
@@ -87,20 +99,29 @@ class Conversation:
 
     def end_of_prompt(self, turn: int, last_end: int, ends: list[int]) -> int:
         """The first token that the prompt for this turn doesn't have."""
-        prompt = self.render(self.marked[:turn], prompting=True)
-        if self.messages[turn - 1]["role"] == "assistant" and last_end and self.ids[last_end - 1] in ends:
+        prompt = self.render(self.history(turn), prompting=True)
+        is_closed = last_end > 0 and self.ids[last_end - 1] in ends
+        if self.messages[turn - 1]["role"] == "assistant" and is_closed:
             closer = self.tokenizer.convert_ids_to_tokens(self.ids[last_end - 1])  # in place of a mark
             place, tail = self.starts[last_end - 1], closer + prompt.rpartition(closer)[2]
         else:
             *before, tail = MARK.split(prompt)
             place = self.places[int(before[-1])] if before else 0
-        return len(commonprefix([self.ids, self.tokenize(self.text[:place] + tail)["input_ids"]]))
+        # The tokens before an end token don't depend on what follows, so they needn't be found again.
+        known = last_end - 1 if is_closed and self.starts[last_end - 1] <= place else 0
+        ids = self.tokenize(self.text[self.starts[known] if known else 0 : place] + tail)["input_ids"]
+        return known + len(commonprefix([self.ids[known : known + len(ids)], ids]))
+
+    def history(self, turn: int) -> list[Message]:
+        """The marked messages before a turn. Late in a long chat, only its opening and its last question."""
+        count = bisect_left(self.questions, turn)
+        if count <= LONG_CHAT:
+            return self.marked[:turn]
+        return self.marked[: self.questions[0]] + self.marked[self.questions[count - 1] : turn]
 
     def end_of_answer(self, message: Message, start: int, ends: list[int]) -> tuple[int, bool]:
         """After its end token, and whether it has one. Without one, it ends with its text."""
-        next_turn = min(
-            (at for at in self.places.values() if at > self.starts[start]), default=len(self.text)
-        )
+        next_turn = self.edges[bisect_right(self.edges, self.starts[start], hi=len(self.edges) - 1)]
         said = message["content"].rpartition("</think>")[2].strip()
         found = self.text.find(said, self.starts[start - 1], next_turn)
         after_text = max(start, bisect_left(self.starts, found + len(said))) if found >= 0 else start
@@ -122,6 +143,8 @@ class Conversation:
         for name, part in parts.items():
             if part.strip() not in rendered:
                 self.warn_of(name, part)
+                if message is self.messages[-1] and re.search("reason|think|text beside", name):
+                    self.lost_from_last = name
 
     def check_context(self) -> None:
         """A part isn't rendered if the text is the same without it."""

@@ -1,6 +1,5 @@
 """The parts of a PyTorch script as a task: its Datasets, its model and its criterion."""
 
-import logging
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import fields
@@ -21,8 +20,6 @@ from evenstep.tasks.shared.classifying import likeliest
 from evenstep.tasks.shared.criteria import Summed, is_matched
 from evenstep.tasks.shared.overriding import ignored_flags, overrides
 
-logger = logging.getLogger(__name__)
-
 OF_FILES = {flag.name for group in (DataFlags, ReadingFlags) for flag in fields(group)} - {"eval_share"}
 ITEMS_COMPARED = 8
 MOST_VALUES = 1000  # of one prediction. A larger one, such as a mask, is scored but not written.
@@ -33,6 +30,9 @@ class DatasetTask(Task):
 
     criterion: Any = None
     """A loss module of torch.nn, with its usual mean. `datasets` may set it, as for class weights."""
+
+    own_randomness = False
+    """Whether the Dataset may draw from a generator that --seed doesn't reach. No two runs then agree."""
 
     sample = "the task's Dataset"
     rows_version = 2
@@ -93,13 +93,18 @@ class DatasetTask(Task):
         rows = [{"role": role, "item": item} for item in range(0, size, -(-size // ITEMS_COMPARED))]
         first, again = ([self.load(row, None) for row in rows] for _ in range(2))
         if digest(first) != digest(again):
-            logger.warning(
-                "The Dataset draws random numbers that --seed doesn't reach, so results will depend on the "
-                "devices. Draw from torch, numpy.random or random, and not from a generator of its own."
+            if self.own_randomness or self.config.older_run:
+                return ""
+            raise UserError(
+                "The Dataset draws random numbers that --seed doesn't reach, so results would depend on the "
+                "devices. Draw from torch, numpy.random or random, and not from a generator of its own. To "
+                "go on without the promise, set `own_randomness = True` on the task."
             )
-            return ""
         targets = [item["targets"] for item in first]  # rounded, since machines differ in the last bits
         return digest([target.half() if isinstance(target, Tensor) else target for target in targets])
+
+    def input_of(self, row: Row) -> None:
+        return None
 
     def encode(self, row: Row) -> Example:
         """Items that are padded are fetched once beforehand, since steps are cut by length."""

@@ -12,9 +12,10 @@ import transformers
 
 from evenstep.config import Config
 from evenstep.errors import UserError, is_out_of_memory
-from evenstep.storage import model_file, model_source, refuse_damaged_model
+from evenstep.own_runs import private_part
+from evenstep.storage import ADAPTER_CONFIG, model_file, model_source, read_model_notes, refuse_damaged_model
+from evenstep.stored_runs import read_summary
 
-ADAPTER_CONFIG = "adapter_config.json"
 # If it were called config.json, transformers would take an adapter's folder for a whole model.
 ADAPTED_CONFIG = "adapted_model_config.json"
 
@@ -35,13 +36,9 @@ class ModelFiles:
         self.is_adapter = adapter_file is not None
         with explaining_failure(self.source):
             adapter = json.loads(adapter_file.read_bytes()) if adapter_file else {}
-        self.base: str = adapter.get("base_model_name_or_path") or self.source
+        self.adapter: dict[str, Any] = adapter
+        self.base = find_base(Path(self.source), adapter) if adapter else self.source
         """The whole model: `source` itself, unless that is an adapter."""
-        if adapter and Path(self.base).is_absolute() and not Path(self.base).exists():
-            raise UserError(
-                f"{name} is an adapter for {self.base}, which is gone. Put that back, or write its new place "
-                f"as base_model_name_or_path in {adapter_file}."
-            )
         self.commit = commit or find_commit(self.base, adapter.get("revision") or revision)
 
     def holder_of(self, name: str) -> str:
@@ -67,6 +64,21 @@ class ModelFiles:
         where = {} if model_file(source, name, self.commit) else old
         with explaining_failure(source):
             return transformers.GenerationConfig.from_pretrained(source, revision=self.commit, **where)
+
+
+def find_base(folder: Path, adapter: dict[str, Any]) -> str:
+    """A Hub name, or a folder: where the adapter points to, or else where it lay when the run was made."""
+    named = adapter.get("base_model_name_or_path") or str(folder)
+    if not (named.startswith(".") or Path(named).is_absolute()):
+        return named
+    recorded = private_part(read_model_notes(str(folder))), read_summary(folder.parent)
+    for place in (folder / named, *(record.get("base") for record in recorded), named):
+        if place and (Path(place) / "config.json").is_file():
+            return str(Path(place).resolve())
+    raise UserError(
+        f"{folder} is an adapter for {named}, which is gone. Put that back, or write its new place as "
+        f"base_model_name_or_path in {folder / ADAPTER_CONFIG}."
+    )
 
 
 def find_commit(source: str, revision: str | None) -> str | None:

@@ -13,11 +13,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from evenstep.fast.frozen import computing_in_float32
 from evenstep.fast.lm_head import UNEQUAL_WEIGHTS, probe_head, require_at_once, token_losses
-from evenstep.fast.probing import Unfit, trying
+from evenstep.fast.probing import Unfit, left_as_found, probe_inputs, trying
 from evenstep.ladder import ALIGNMENT, Shape, round_up
 from evenstep.tasks.base import IGNORED, Batch, Data, pad
 from evenstep.tasks.shared.lora import without_adapters
+from evenstep.tasks.shared.model_files import only_errors_logged
 
 
 def next_token_labels(batch: Batch, examples: list[Data], length: int | None) -> Tensor:
@@ -29,6 +31,16 @@ def next_token_labels(batch: Batch, examples: list[Data], length: int | None) ->
 
 def targets_of(example: Data) -> list[bool]:
     return example.get("is_target") or [False] + [True] * (len(example["input_ids"]) - 1)
+
+
+def sees_later_tokens(model: nn.Module) -> bool:
+    """Whether a change to the last tokens moves the logits of the first ones."""
+    ids = probe_inputs(model)[0]["input_ids"][:1]
+    logits = []
+    for tokens in (ids, torch.cat([ids[:, :4], ids[:, 4:] + 1], dim=1)):
+        with left_as_found(model), computing_in_float32(model.eval()), only_errors_logged():
+            logits.append(model(input_ids=tokens, attention_mask=torch.ones_like(ids)).logits[:, :4])
+    return bool((logits[0] - logits[1]).abs().max() > 2e-5 * logits[0].abs().max())
 
 
 def perplexity(loss: float) -> float:

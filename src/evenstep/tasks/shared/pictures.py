@@ -1,7 +1,7 @@
 """An image file as the 8-bit picture that a viewer shows."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -9,8 +9,6 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from evenstep.errors import UserError
-
-ODD_RANGE = "have an image whose values don't fit its depth, so it is dark or clipped; rescale those files"
 
 
 @contextmanager
@@ -22,28 +20,52 @@ def opened(source: Path | bytes, place: str) -> Iterator[Image.Image]:
         raise UserError(f"Can't read the image {place}: {error}. Replace or remove it.") from error
 
 
-def open_image(source: Path | bytes, place: str) -> Image.Image:
+def open_image(source: Path | bytes, place: str, white: float | None = None) -> Image.Image:
     """Upright, scaled by its depth, and laid on white. `convert` would clip it, or show what is hidden."""
     with opened(source, place) as file:
         image = ImageOps.exif_transpose(file)
         image.load()
     if is_deep(image):
         values = np.nan_to_num(np.asarray(image))
-        return Image.fromarray(np.clip(values * (255 / white_in(values)), 0, 255).round().astype(np.uint8))
+        return Image.fromarray(
+            np.clip(values * (255 / (white or white_in(values))), 0, 255).round().astype(np.uint8)
+        )
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image
 
 
-def range_warnings(source: Path | bytes, place: str) -> dict[str, str] | None:
-    """12 bits in a 16-bit file can't be told from a dark picture, so they aren't stretched."""
+def deep_range(source: Path | bytes, place: str) -> tuple[float, float] | None:
+    """The darkest and the brightest value of an image of more than 8 bits, as fractions of its white."""
     with opened(source, place) as image:
         if not is_deep(image):
             return None
         values = np.nan_to_num(np.asarray(image))
-    low, high, white = values.min(), values.max(), white_in(values)
-    is_odd = low < 0 or high > white or 0 < high <= white / 4
-    return {ODD_RANGE: f"{place} runs from {low:g} to {high:g}, where white is {white}."} if is_odd else None
+    return float(values.min()) / white_in(values), float(values.max()) / white_in(values)
+
+
+def refuse_clipped(source: Path | bytes, place: str) -> None:
+    low, high = deep_range(source, place) or (0, 1)
+    if low < -0.05 or high > 1.05:
+        raise UserError(
+            f"The image {place} has values below black or above white, which would be clipped. Rescale it, "
+            "or give the value of white with --image_white to clip there."
+        )
+
+
+def refuse_all_dark(images: Iterable[tuple[Path | bytes, str]]) -> None:
+    """12 bits in a 16-bit file can't be told from a dark picture."""
+    dark = None
+    for source, place in images:
+        if found := deep_range(source, place):
+            if found[1] > 0.25:
+                return
+            dark = dark or (place if found[1] else None)
+    if dark:
+        raise UserError(
+            f"The images of more than 8 bits, such as {dark}, would all be nearly black. Give their value of "
+            "white with --image_white: 4095 for 12 bits, or 65535 if they are just dark."
+        )
 
 
 def is_deep(image: Image.Image) -> bool:

@@ -12,10 +12,17 @@ from torch import nn
 from evenstep.config import Config
 from evenstep.errors import UserError, listing
 from evenstep.fast.frozen import hold_frozen_in
-from evenstep.storage import changed_names, model_checksums, read_model_notes
+from evenstep.storage import MODEL_NOTES, changed_names, model_checksums, read_model_notes
 from evenstep.tasks import BUILT_IN_TASKS, task_class
 from evenstep.tasks.base import Task
-from evenstep.tasks.shared.heads import has_head, label_names, rearrange_head, rows_to_keep
+from evenstep.tasks.shared.heads import (
+    fold_scale,
+    has_head,
+    label_names,
+    rearrange_head,
+    rows_to_keep,
+    scale_head,
+)
 from evenstep.tasks.shared.lora import add_adapters, merged, without_adapters
 from evenstep.tasks.shared.model_files import ADAPTED_CONFIG, ModelFiles, explaining_failure
 
@@ -72,6 +79,10 @@ class Pretrained(Task):
         if relabels:
             whole.append(self.relabel(without_adapters(model), names))
             model.config.update(settings)
+        if mean := settings.get("target_mean"):
+            is_trained = has_head(own) and not (self.untrained or self.config.from_scratch)
+            layer = scale_head(without_adapters(model), mean, settings["target_std"], is_trained)
+            whole += [layer] if layer not in whole else []
         if self.config.lora and not self.files.is_adapter:
             model = add_adapters(model, self.config, whole, self.files.commit, **self.lora_settings(model))
         if is_narrow:
@@ -106,25 +117,48 @@ class Pretrained(Task):
             output_loading_info=True,
         )
         new = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
-        self.untrained = [] if files.is_adapter else sorted({name.rpartition(".")[0] for name in new})
+        if self.auto_class == "AutoModel":  # whose pooler only a head would use
+            new = {name for name in new if not name.startswith("pooler.")}
+        self.untrained = sorted({name.rpartition(".")[0] for name in new})
         return model
 
     def with_its_adapter(self, model: Any) -> Any:
         import peft
 
-        config, base = self.config, self.files.base
+        config, base, stored = self.config, self.files.base, self.files.adapter
         before = read_model_notes(self.source).get("base")
         if changed := before and changed_names(before, model_checksums(base, weights=True)):
-            logger.warning(
-                f"{base} has changed since the adapter was trained on it, in {listing(changed)}. "
-                "The two are no longer the model that was scored."
+            raise UserError(
+                f"{base} has changed since the adapter was trained on it, in {listing(changed)}. Put the "
+                f"original back or, if it is the same model, delete `base` in {self.source}/{MODEL_NOTES}."
             )
-        for flag in ("lora_r", "lora_alpha", "lora_target_modules"):
-            if getattr(config, flag) != getattr(Config, flag):
+        if stored.get("task_type") not in (None, self.lora_task_type):
+            raise UserError(
+                f"{self.source} is an adapter for another task. Make a whole model of it first: train.py "
+                "--resume --merge_lora --output_dir RUN, where RUN is the run that trained it."
+            )
+        targets = stored.get("target_modules")
+        own = {"lora_r": stored.get("r"), "lora_alpha": stored.get("lora_alpha")}
+        own["lora_target_modules"] = (
+            sorted({one.rpartition(".")[2] for one in targets}) if isinstance(targets, list) else None
+        )
+        for flag in own:
+            if getattr(config, flag) not in (getattr(Config, flag), own[flag]):
                 logger.warning(f"--{flag} does nothing: {self.source} has adapters, which keep their own.")
+        config.settle(lora=True, **own)
+        self.decided["LoRA"] = (
+            "the model's own adapters; to train all weights, merge them first with --merge_lora"
+        )
         with explaining_failure(self.source):
             model = peft.PeftModel.from_pretrained(model, self.source, is_trainable=True, torch_device="cpu")
-        model.peft_config["default"].revision = self.files.commit
+        saved = [
+            name for name, part in without_adapters(model).named_modules() if hasattr(part, "modules_to_save")
+        ]
+        self.untrained = [
+            name for name in self.untrained if not f"{name}.".startswith(tuple(f"{one}." for one in saved))
+        ]
+        adapter = model.peft_config["default"]
+        adapter.base_model_name_or_path, adapter.revision = base, self.files.commit
         return model
 
     def lora_settings(self, model: Any) -> dict[str, Any]:
@@ -141,6 +175,7 @@ class Pretrained(Task):
         return (config.lora or self.files.is_adapter) and not (config.merge_lora or config.from_scratch)
 
     def save(self, model: Any, folder: Path) -> None:
+        fold_scale(model)
         if hasattr(model, "peft_config") and not self.saves_adapter:
             model = merged(model)
         inner = without_adapters(model)
@@ -160,13 +195,15 @@ class Pretrained(Task):
         load = f"transformers.{self.auto_class}.from_pretrained"
         if not self.saves_adapter:
             return ["import transformers", f"model = {load}(folder{trust})"]
+        base = "adapter.base_model_name_or_path"
+        base = f'f"{{folder}}/{{{base}}}"' if Path(self.files.base).is_dir() else base
         return [
             "import peft, transformers",
             "adapter = peft.PeftConfig.from_pretrained(folder)",
             f'file = transformers.utils.cached_file(folder, "{ADAPTED_CONFIG}")',
             f"config = transformers.AutoConfig.from_pretrained(file{trust})",
             f"base = {load}(",
-            "    adapter.base_model_name_or_path, revision=adapter.revision, config=config,",
+            f"    {base}, revision=adapter.revision, config=config,",
             f'    dtype="float32", ignore_mismatched_sizes=True{trust},',
             ")",
             "model = peft.PeftModel.from_pretrained(base, folder)",

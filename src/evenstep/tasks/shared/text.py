@@ -23,6 +23,7 @@ from evenstep.tasks.base import Batch, Conditions, Data, pad
 from evenstep.tasks.shared.aux_loss import AuxLoss
 from evenstep.tasks.shared.embedding import grow_embedding, token_layers
 from evenstep.tasks.shared.lora import without_adapters
+from evenstep.tasks.shared.next_token import sees_later_tokens
 from evenstep.tasks.shared.pretrained import Pretrained
 
 POSITIONS_AFTER_PADDING = ("roberta", "xlm-roberta", "camembert", "mpnet", "longformer", "data2vec-text")
@@ -44,6 +45,7 @@ class TextTask(Pretrained):
     """Whether the model predicts each next token."""
 
     tokenizer_settings: dict[str, Any] = {}
+    longest_row: int | None = 2_000_000  # a tokenizer takes up to 300 bytes for each character
     may_pack = True
     packing: Packing | None = None
     fixed_shapes = False
@@ -150,15 +152,23 @@ class TextTask(Pretrained):
         return model
 
     def lora_settings(self, model: Any) -> dict[str, Any]:
-        rows = {name: list(self.added_tokens) for name in token_layers(model)} if self.added_tokens else None
+        tokens = sorted({*self.added_tokens, *self.unlearned_tokens()})
+        rows = dict.fromkeys(token_layers(model), tokens) if tokens else None
         return super().lora_settings(model) | {"trainable_token_indices": rows}
 
+    def unlearned_tokens(self) -> list[int]:
+        """Those that have rows in the embedding, which LoRA must train since pretraining didn't."""
+        return []
+
     def build_model(self) -> nn.Module:
-        # transformers would build a "causal" BERT all the same, whose tokens can see their own targets.
-        is_masked = type(self.model_config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-        if self.causal and is_masked and not getattr(self.model_config, "is_decoder", False):
-            raise UserError(f"{self.source} is not a causal language model. Change --model or --task.")
         model: Any = super().build_model()
+        if self.causal and sees_later_tokens(
+            model
+        ):  # transformers builds a "causal" BERT or XLNet all the same
+            raise UserError(
+                f"{self.source} is not a causal language model: its tokens see the ones that they are to "
+                "predict. Change --model or --task."
+            )
         aux_loss = AuxLoss(self.causal)
         self.model_aux_loss = aux_loss if model.can_generate() and aux_loss.is_in(model) else None
         return model

@@ -1,0 +1,36 @@
+"""The model folder and the report may be published, so they name files without the folders above them."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from evenstep.config import PATH_FLAGS
+
+
+def short(value: Any) -> str:
+    path = Path(str(value))
+    return path.name if path.is_absolute() else str(value)
+
+
+def without_folders(flags: dict[str, Any]) -> dict[str, Any]:
+    def shown(name: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [shown(name, item) for item in value]
+        is_path = name in (*PATH_FLAGS, "task", "metrics", "output_dir") or is_file(value)
+        return short(value) if is_path and value else value
+
+    return {name: shown(name, value) for name, value in flags.items()}
+
+
+def is_file(value: Any) -> bool:
+    """Or a file that is yet to be written, but not a text that only begins with a slash."""
+    path = str(value) if isinstance(value, str | Path) else ""
+    # Path's own `exists` raises on a long text.
+    return len(Path(path).parts) > 2 or len(path) > 1 and os.path.exists(path)  # noqa: PTH110
+
+
+def path_from(folder: Path, target: Path) -> str:
+    """A relative path. Where that would spell out the whole absolute one, only the name."""
+    folder, target = folder.resolve(), target.resolve()
+    is_near = folder.parts[:2] == target.parts[:2]
+    return Path(os.path.relpath(target, folder)).as_posix() if is_near else f"./{target.name}"
