@@ -15,7 +15,7 @@ from evenstep.module import build_on_cpu
 from evenstep.tasks import BUILT_IN_TASKS, make_task
 from tests.support import faults
 from tests.support.checkout import block_under, copy_checkout, edited_checkout, replace_in
-from tests.support.jobs import EXACT, LABELS, assert_identical_weights, assert_same_run, needs
+from tests.support.jobs import EXACT, LABELS, assert_identical_weights, assert_same_run, edit, needs
 from tests.support.launch import ROOT, evaluate, read_lines, shell, train
 from tests.support.plain import losses_and_norms, plain_loop
 
@@ -291,10 +291,12 @@ def test_a_deep_copy_of_the_model_normalizes_by_its_own_statistics(tiny):
     assert torch.equal(average(pixels), before) and not torch.equal(model(pixels), before)
 
 
-def test_state_that_a_checkpoint_lacks_is_pointed_out(tiny, tmp_path):
+def test_state_that_a_checkpoint_lacks_is_refused(tiny, tmp_path):
     project = Project(tmp_path, tiny.job("language-model"), "An EMA")
     assert train(project.folder / "run", *project.flags, hooks=[faults.signal_in_step(3)]).status == 143
-    assert "has no `ema`" in project.train("run", "--resume").ok().output
+    project.train("run", "--resume").refused("has no `ema`", "delete `made_from`")
+    edit(project.folder / "run/run.json", '"made_from"', '"deleted"')
+    assert "starts afresh" in project.train("run", "--resume").ok().output
 
 
 def test_a_communication_hook_of_ones_own_is_used(tiny, tmp_path):

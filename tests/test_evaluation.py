@@ -41,7 +41,7 @@ def test_each_row_is_scored_once_in_input_order(tiny, tmp_path, count, processes
     assert [line["loss"] for line in result.predictions] == pytest.approx(losses, rel=1e-5)
     loss = sum(a * b for a, b in zip(losses, targets)) / sum(targets)
     expected = {"loss": loss, "perplexity": math.exp(loss), "examples": count, "targets": sum(targets)}
-    assert result.metrics == pytest.approx(expected, rel=1e-5)
+    assert result.metrics == pytest.approx(expected | {"truncated": 0}, rel=1e-5)
 
 
 def test_classes_match_pipeline_and_scikit_learn_over_several_gathers(tiny, run, tmp_path):

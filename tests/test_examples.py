@@ -100,3 +100,24 @@ def test_sentence_transformers_loads_the_embeddings_and_gets_the_runs_loss(tiny,
 def test_a_pair_that_shares_a_text_is_no_negative(tiny):
     example = task_for(tiny, "sentence-embedding").encode({"pairs": [("a", "x"), ("b", "x"), ("c", "y")]})
     assert example.data["rivals"].tolist() == [[True, False, True], [False, True, True], [True, True, True]]
+
+
+@pytest.mark.parametrize("form", ["squad", "hub"])
+def test_a_question_without_an_answer_is_trained_on_and_scored(tiny, tmp_path, form):
+    asked = {"wind": [{"text": "hill", "answer_start": 9}], "milk": []}
+    if form == "squad":
+        qas = [{"question": q, "answers": found, "is_impossible": not found} for q, found in asked.items()]
+        rows = [{"paragraphs": [{"context": "sun rain hill", "qas": qas}]}] * 2
+    else:
+        columns = {
+            q: {k: [a[k] for a in found] for k in ("text", "answer_start")} for q, found in asked.items()
+        }
+        rows = [{"question": q, "context": "sun rain hill", "answers": one} for q, one in columns.items()]
+    data = write_rows(tmp_path / "rows.jsonl", rows)
+    flags = [*tiny.job("question-answering"), "--train_data", data, "--eval_data", data, "--dropout", 0]
+    run = train(
+        tmp_path / "run", *flags, "--learning_rate", 0.01, "--max_steps", 40, "--report_to", "none"
+    ).ok()
+    assert [line["prediction"] for line in run.predictions[:2]] == ["hill", ""] and run.metrics["f1"] == 1
+    guessed = [line | {"prediction": "hill"} for line in run.predictions]
+    assert task_for(tiny, "question-answering").measure(guessed, 0) == {"exact_match": 0.5, "f1": 0.5}

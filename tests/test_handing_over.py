@@ -92,7 +92,9 @@ def test_an_empty_text_keeps_its_place_in_a_table_of_one_column(run, tmp_path):
 
 
 def test_held_out_rows_come_back_with_their_columns(tiny, tmp_path):
-    rows = [{"id": f"{n:03}", "text": "sun", "label": "ab"[n % 2], "more": {"é": [n]}} for n in range(30)]
+    rows = [
+        {"id": f"{n:03}", "text": f"sun {n}", "label": "ab"[n % 2], "more": {"é": [n]}} for n in range(30)
+    ]
     flags = [*tiny.job("classifier")[:4], "--train_data", write_rows(tmp_path / "rows.jsonl", rows)]
     run = train(tmp_path / "run", *flags, "--max_steps", 1)
     table, held_out = read_csv(run)[1:], [rows[line["line"] - 1] for line in run.predictions]

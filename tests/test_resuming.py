@@ -222,7 +222,7 @@ def format_1(tmp_path):
 def test_a_run_folder_of_format_1_evaluates_and_resumes(format_1, tmp_path):
     stored = json.loads((format_1 / "finished/metrics.json").read_text())
     assert evaluate(tmp_path / "out", "--model", "finished", cwd=format_1).ok().metrics == pytest.approx(
-        stored, rel=1e-4
+        stored | {"truncated": 0, "seen_in_training": 0}, rel=1e-4
     )
     resumed = train(format_1 / "stopped", "--resume", cwd=format_1).ok()
     assert "step-2" in resumed.output and resumed.output.count("were corrected") == 1

@@ -26,7 +26,7 @@ def test_the_workflows_commands_run_as_on_windows(tiny, tmp_path):
     needs("text-classification")
     job = yaml.safe_load((ROOT / ".github/workflows/ci.yml").read_text())["jobs"]["other-systems"]
     commands = [shlex.split(step["run"])[1:] for step in job["steps"] if "name" in step]
-    rows = [{"text": "sun rain", "label": label} for label in ("好", "坏") * 5]
+    rows = [{"text": f"sun {n}", "label": label} for n, label in enumerate("好坏" * 5)]
     commands[0] += ["--model", tiny.model("bert"), "--train_data", write_rows(tmp_path / "rows.jsonl", rows)]
     outputs = [
         Group(run_script, str(ROOT / script), *map(str, flags), cwd=tmp_path, hooks=[faults.on_windows()])

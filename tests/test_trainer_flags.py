@@ -79,7 +79,11 @@ def test_a_reading_flag_without_data_is_an_error(tmp_path, flag, fix):
 
 def test_a_data_set_with_one_split_is_not_scored_on_its_training_rows_in_silence(tiny, tmp_path):
     flags = [*tiny.job("classifier")[:4], "--dataset_name", tiny.data("text-classification", 11)]
-    assert "Warning: All rows are shared" in train(tmp_path, *flags, "--max_steps", 1).ok().output
+    run = train(tmp_path, *flags, "--max_steps", 1).ok()
+    assert (
+        "Warning: 11 of 11 evaluation rows are trained on" in run.output
+        and run.metrics["seen_in_training"] == 11
+    )
 
 
 def test_the_adam_flags_and_freeze_match_a_plain_loop(tiny, tmp_path):

@@ -82,7 +82,7 @@ def test_a_stream_recomputed_layers_and_shards_keep_the_masks(tiny, tmp_path):
     flags = [*tiny.job("language-model", 20), *FLAGS, "--streaming", "--shuffle_rows", 7]
     sharded = train(tmp_path / "a", *flags, "--gradient_checkpointing", processes=3, hooks=[FSDP])
     assert_same_run(sharded, train(tmp_path / "b", *flags).ok())
-    assert [line["examples"] for line in sharded.steps] == [9, 9, 2]
+    assert [line["examples"] for line in sharded.steps] == [9, 9, 2, 9]
 
 
 def test_the_masks_differ_by_group_step_and_seed_and_have_the_rate_that_was_asked_for(tmp_path):

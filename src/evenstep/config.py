@@ -101,7 +101,7 @@ class DataFlags:
         None, "Placeholders for a missing label, such as NA or -1.", with_model=True, gives_way=True
     )
     ignore_columns: list[str] | None = option(
-        None, "Columns of a chat file that the model needn't see.", affects="rows", gives_way=True
+        None, "Columns beside a conversation that the model needn't see.", affects="rows", gives_way=True
     )
     problem_type: (
         Literal["single_label_classification", "multi_label_classification", "regression"] | None

@@ -21,7 +21,7 @@ STREAMING = ("--streaming", "--shuffle_rows", 7, "--batch_size", 4, "--logging_s
 
 @pytest.mark.parametrize(("rows", "processes"), [(23, 2), (23, 3), (5, 3)])
 def test_any_process_count_gives_the_same_run_and_ends_with_the_stream(tiny, tmp_path, rows, processes):
-    flags = [*tiny.job("language-model", rows), *EXACT, *STREAMING, "--max_steps", 100]
+    flags = [*tiny.job("language-model", rows), *EXACT, *STREAMING]
     alone = train(tmp_path / "alone", *flags).ok()
     assert_same_run(train(tmp_path / "several", *flags, processes=processes), alone)
     assert sum(line["examples"] for line in alone.steps) == rows
@@ -75,7 +75,10 @@ def test_a_position_leads_on_without_reading_from_the_start(tiny, tmp_path):
     assert [batch.examples.data for batch in rest] == [batch.examples.data for batch in batches[46:]]
 
 
-def test_a_stream_that_ends_before_max_steps_says_so(tmp_path):
-    flags = [*line_job(tmp_path, rows=16), "--streaming", "--eval_share", 0, "--max_steps"]
-    outputs = [train(tmp_path / f"run-{steps}", *flags, steps).ok().output for steps in (2, 3)]
-    assert ["runs out before --max_steps" in output for output in outputs] == [False, True]
+def test_a_stream_starts_again_until_max_steps_also_after_a_resume(tmp_path):
+    flags = [*line_job(tmp_path, rows=20), "--streaming", "--eval_share", 0, "--max_steps", 8]
+    whole = train(tmp_path / "whole", *flags).ok()
+    assert [line["examples"] for line in whole.steps] == [8, 8, 4, 8, 8, 4, 8, 8]
+    for step in (3, 5):
+        assert train(tmp_path / "run", *flags, hooks=[faults.signal_in_step(step)]).status == 143
+    assert_identical_weights(train(tmp_path / "run", *flags), whole)

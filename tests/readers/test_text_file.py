@@ -86,3 +86,35 @@ def test_a_position_that_version_0_1_stored_leads_on(tmp_path):
     with closing(Lines(tmp_path / "a.csv")) as lines:
         lines.seek(["35", 2, "windows"])
         assert (list(lines), lines.number) == (["A kind driver waved at the tram,0\r\n"], 3)
+
+
+@pytest.mark.parametrize(
+    "odd", ["\u200b", "\xad", "\u200f", "\ufe0f", "\ue000", "\x1b[0m é", "\x85", "\ufffd"]
+)
+def test_valid_utf_8_is_utf_8(tmp_path, odd):
+    for words in (["A"], ["A", "Buses", "Our"], ["The tram was late again."] * 40):
+        text = "text,label\n" + "".join(f"{word}{odd},good\n" for word in words)
+        assert text_of(tmp_path / "a.csv", text.encode()) == text
+
+
+@pytest.mark.parametrize("accented", ["The café was full.", "It’s fine.", "Schön und groß"])
+@pytest.mark.parametrize("count", [1, 20])
+def test_a_file_of_two_encodings_is_refused_at_its_line(tmp_path, accented, count):
+    content = f"{accented},good\n".encode() * count + f"{accented},bad\n".encode("cp1252")
+    with pytest.raises(UserError, match=f"line {count + 1}: .*UTF-8"):
+        text_of(tmp_path / "a.csv", content)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "line"),
+    [
+        ("cp1250", "Słaba jakość, częste błędy.,zły\n"),
+        ("cp1251", "Трамвай опять опоздал.,плохо\n"),
+        ("shift_jis", "電車がまた遅れました。,悪い\n"),
+    ],
+)
+def test_another_code_page_is_not_garbled(tmp_path, encoding, line):
+    text = "text,label\n" + line * 10
+    with pytest.raises(UserError, match="line 2.*--encoding"):
+        text_of(tmp_path / "a.csv", text.encode(encoding))
+    assert text_of(tmp_path / "a.csv", text.encode(encoding), encoding) == text

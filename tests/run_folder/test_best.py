@@ -2,12 +2,16 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 
 import pytest
 
+from evenstep.config import Config
+from evenstep.errors import UserError
+from evenstep.run_folder.best_metric import prefers_greater
 from evenstep.run_folder.checkpoints import checksum_of
 from tests.support import faults
-from tests.support.jobs import assert_identical_weights, write_rows
+from tests.support.jobs import assert_identical_weights, edit, write_rows
 from tests.support.launch import train
 
 
@@ -39,11 +43,14 @@ def test_a_last_step_that_was_best_stays_best_when_the_run_is_made_longer(best, 
     assert [line["step"] for line in longer.log if "eval_loss" in line] == [2, 4, 6, 8, 10, 12]
 
 
-def test_the_earlier_model_is_kept_if_the_best_checkpoint_is_gone(best, tmp_path):
+def test_without_its_best_checkpoint_a_run_fails_and_loses_nothing(best, tmp_path):
     weights = train(tmp_path / "run", *best, "--max_steps", 8).ok().folder / "model/model.safetensors"
     before = weights.read_bytes()
     shutil.rmtree(tmp_path / "run/checkpoints/step-6")
-    assert "may be the best" in train(tmp_path / "run", *best, "--max_steps", 10).ok().output
+    train(tmp_path / "run", *best, "--max_steps", 10).refused("step-6", "load_best_model_at_end")
+    assert weights.read_bytes() == before
+    edit(tmp_path / "run/config.yaml", "load_best_model_at_end: true", "load_best_model_at_end: false")
+    assert slope(train(tmp_path / "run", "--resume")) > 1.2
     assert (tmp_path / "run/kept-1/model/model.safetensors").read_bytes() == before
 
 
@@ -67,12 +74,29 @@ def test_an_evaluation_that_only_an_ending_brought_uses_up_no_patience(best, tmp
 @pytest.mark.parametrize("name", ["rmse", "eval_val_MAPE"])
 def test_errors_are_better_when_lower(best, tmp_path, name):
     run = train(tmp_path / "run", *best, "--max_steps", 12, "--metric_for_best_model", name)
-    assert slope(run) == pytest.approx(1, abs=0.05) and "taken to be better" not in run.output
+    assert slope(run) == pytest.approx(1, abs=0.05)
 
 
-def test_the_direction_of_an_unknown_metric_is_not_guessed_in_silence(best, tmp_path):
-    run = train(tmp_path / "run", *best, "--metric_for_best_model", "oddness").ok()
-    assert "--greater_is_better false" in run.output
+def test_the_direction_of_an_unknown_metric_is_not_guessed(best, tmp_path):
+    flags = [*best, "--max_steps", 12, "--metric_for_best_model", "oddness"]
+    train(tmp_path / "run", *flags).refused("--greater_is_better")
+    assert slope(train(tmp_path / "run", *flags, "--greater_is_better", "false")) == pytest.approx(
+        1, abs=0.05
+    )
+
+
+@pytest.mark.parametrize(
+    ("names", "greater"),
+    [
+        ("fpr eer hit_length_limit error_rate loss_accuracy_head cer", False),
+        ("distance_correlation f1_micro exact_match rougeL recall_at_5 error_recall", True),
+        ("cost regret neg_log_loss accuracy_drop", None),
+    ],
+)
+def test_only_a_well_known_name_has_a_direction(names, greater):
+    for name in names.split():
+        with pytest.raises(UserError) if greater is None else nullcontext():
+            assert prefers_greater(Config(metric_for_best_model=name)) is greater, name
 
 
 def test_a_wrong_metric_fails_before_training_and_leaves_no_folder(best, tiny, tmp_path):

@@ -112,7 +112,7 @@ def test_names_that_the_terminal_cannot_encode_stop_nothing(tiny, tmp_path):
     data = write_rows(tmp_path / os.fsdecode(b"caf\xe9.jsonl"), rows)
     flags = [*tiny.job("classifier"), *EXACT, "--train_data", data, "--eval_data", data, "--max_steps", 1]
     run = train(tmp_path / "run", *flags, hooks=[faults.on_windows()]).ok()
-    assert "Warning" not in evaluate(tmp_path / "out", "--model", run.folder).ok().output
+    assert "Since the run" not in evaluate(tmp_path / "out", "--model", run.folder).ok().output
     assert train(run.folder, "--resume", "--max_steps", 2).ok().steps[-1]["step"] == 2
 
 

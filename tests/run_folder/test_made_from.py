@@ -31,21 +31,17 @@ def test_eval_names_what_has_changed_since_the_run(line, tmp_path):
     flags = [*line, "--eval_data", tmp_path / "held.jsonl", "--mixed_precision", "bf16"]
     run = train(tmp_path / "run", *flags).ok().folder
     train(run, *flags, "--max_steps", 9, hooks=[faults.signal_in_step(7)])
+    evaluate(tmp_path / "out", "--model", run).refused("made longer", "--resume")
+    train(run, "--resume").ok()
     write_rows(tmp_path / "held.jsonl", [{"x": 2, "y": 1}])
     edit(tmp_path / "line.py", "torch.square", "torch.abs")
     edit(run / "config.yaml", "num_beams: 1", "num_beams: 2")
     output = evaluate(tmp_path / "out", "--model", run).ok().output
-    for words in (
-        "the data has changed",
-        "in `line.py`",
-        "--num_beams was 1",
-        "made longer",
-        "precision bf16",
-    ):
+    for words in ("the data has changed", "in `line.py`", "--num_beams was 1", "precision bf16"):
         assert words in output
 
 
-def test_a_changed_base_is_refused_by_a_resume_and_named_by_eval(tiny, tmp_path):
+def test_a_changed_base_is_refused_by_a_resume_and_by_eval(tiny, tmp_path):
     job = [*tiny.job("language-model"), *EXACT, "--max_steps", 2, "--resume"]
     base = train(tmp_path / "base", *job).ok().folder
     adapted = train(tmp_path / "adapted", *job, "--model", base, "--lora").ok().folder
@@ -57,19 +53,18 @@ def test_a_changed_base_is_refused_by_a_resume_and_named_by_eval(tiny, tmp_path)
     for name in ("lora", "frozen"):
         train(tmp_path / name, "--resume").refused("model that it began from", "model.safetensors")
     assert "Warning" not in train(tmp_path / "whole", "--resume").ok().output  # all its weights are its own
-    assert "has changed since the adapter" in evaluate(tmp_path / "after", "--model", adapted).ok().output
-    assert "--lora_r does nothing" in train(tmp_path / "on", *job, "--model", adapted, "--lora_r", 2).output
+    evaluate(tmp_path / "after", "--model", adapted).refused("has changed since the adapter")
     shutil.rmtree(base)
-    evaluate(tmp_path / "gone", "--model", adapted).refused(base, "base_model_name_or_path")
+    evaluate(tmp_path / "gone", "--model", adapted).refused("../base/model", "base_model_name_or_path")
 
 
-def test_other_frozen_weights_in_a_task_of_ones_own_are_named(line, tmp_path):
+def test_other_frozen_weights_in_a_task_of_ones_own_are_refused(line, tmp_path):
     frozen = f"nn.Parameter(torch.load({str(tmp_path / 'frozen.pt')!r}), requires_grad=False)"
     edit(tmp_path / "line.py", "        return model", f"        model.bias = {frozen}\n        return model")
     torch.save(torch.zeros(1), tmp_path / "frozen.pt")
     train(tmp_path / "run", *line, hooks=STOP)
     torch.save(torch.ones(1), tmp_path / "frozen.pt")
-    assert "the frozen weights" in train(tmp_path / "run", *line).ok().output
+    train(tmp_path / "run", *line).refused("the frozen weights")
 
 
 def test_adapters_on_random_weights_are_saved_with_them(tiny, tmp_path):

@@ -1,8 +1,11 @@
 import json
+import random
 import re
+from itertools import compress
 
 import datasets
 import pytest
+import torch
 import transformers
 
 from evenstep.errors import UserError
@@ -10,8 +13,8 @@ from evenstep.flags import read_config
 from evenstep.tasks import make_task
 from tests.support.checkout import loaded_by_card
 from tests.support.encoding import byte_tokenizer, encoded, saved, scripted_llama
-from tests.support.jobs import EXACT, write_rows
-from tests.support.launch import train
+from tests.support.jobs import EXACT, SHAPE, sentence, write_rows
+from tests.support.launch import evaluate, train
 
 TURNS = [
     ("system", "salt"),
@@ -50,25 +53,24 @@ def test_chat_targets_are_the_answers_and_their_end_tokens(tiny, template, row, 
     assert (task.collate([example.data], 32)["labels"] != -100).sum() == example.targets
 
 
-def test_rows_whose_targets_were_cut_off_are_counted_and_give_no_nan(tiny, tmp_path):
-    rows = [{"prompt": "sun " * length, "completion": "rain"} for length in (1, 20, 2, 30, 1)]
+def test_an_answer_after_a_long_prompt_is_trained_and_scored(tiny, tmp_path):
+    rows = [{"prompt": "sun " * length, "completion": "rain hill"} for length in (1, 20, 2, 30, 1)]
     data = write_rows(tmp_path / "rows.jsonl", rows)
-    flags = [
-        *tiny.job("chat"),
-        "--train_data",
-        data,
-        "--eval_data",
-        data,
-        "--batch_size",
-        1,
-        "--logging_steps",
-        1,
-    ]
-    run = train(tmp_path / "a", *flags, "--max_length", 10).ok()
-    assert "2 of 5 training rows have no target left" in run.output
-    assert all(line["loss"] > 0 for line in run.steps) and run.metrics["loss"] > 0
-    assert ["loss" in line for line in run.predictions] == [True, False, True, False, True]
-    train(tmp_path / "b", *flags, "--max_length", 3).refused("No target is left", "--max_length")
+    flags = [*tiny.job("chat"), *EXACT, "--train_data", data, "--eval_data", data, "--max_length", 10]
+    run = train(tmp_path / "run", *flags).ok()
+    assert (run.steps[0]["targets"], run.metrics["targets"], run.metrics["truncated"]) == (15, 15, 2)
+    assert all(line["loss"] > 0 for line in run.predictions)
+
+
+@pytest.mark.parametrize("limit", [2, 5, 12, 33, 64])
+def test_every_target_of_a_long_chat_is_in_one_window(tiny, limit):
+    rng = random.Random(limit)
+    messages = [{"role": role, "content": sentence(rng)} for role in ["user", "assistant"] * 70]
+    task = make_task(read_config("train", map(str, [*tiny.job("chat"), "--max_length", limit])))
+    examples = task.encode(*task.regroup([{"messages": messages}]))
+    targets = [one for e in examples for one in compress(e.data["input_ids"], e.data["is_target"])]
+    assert task.tokenizer.decode(targets) == " ".join(f"{m['content']} </s>" for m in messages[1::2])
+    assert all(e.length <= limit and not e.data["is_target"][0] for e in examples)
 
 
 CHATML = (
@@ -139,9 +141,9 @@ def chat(tmp_path_factory):
         tokenizer = byte_tokenizer("<s> $A", chat_template=template)
         saved(folder / name, tokenizer, scripted_llama(tokenizer, {}))
 
-    def encode(model, row):
+    def encode(model, row, *flags):
         data = write_rows(folder / "rows.jsonl", [row]) if isinstance(row, dict) else row
-        return encoded("chat", folder / model, data)
+        return encoded("chat", folder / model, data, *flags)
 
     return encode
 
@@ -166,7 +168,7 @@ def test_what_a_template_leaves_out_is_an_error(chat):
     with pytest.raises(UserError, match="leaves out the tool call `tide`"):
         chat("chatml", {"messages": WITH_CALL})
     with pytest.raises(UserError, match="role `narrator`"):
-        chat("reasoner", {"messages": [ASK, turn("narrator", "Later."), SAY]})
+        chat("reasoner", {"messages": [ASK, turn("narrator", "Later.", weight=0), SAY]})
 
 
 def test_tools_are_found_when_the_first_rows_have_none(chat, tmp_path):
@@ -255,11 +257,11 @@ def test_answers_are_found_where_the_template_rewrites_earlier_turns(chat):
     assert "1 of 1 rows have `reasoning_content` in a turn where" in result.warnings
 
 
-def test_unused_fields_are_counted_also_from_the_cache(chat):
+def test_unused_fields_are_named_also_from_the_cache(chat):
     row = {"rejected": "Low.", "empty": None, "messages": [ASK | {"mood": 3}, SAY]}
     for _ in range(2):
         warnings = chat("chatml", row).warnings
-        assert "`rejected` in 1 row(s)" in warnings and "1 of 1 rows have `mood`" in warnings
+        assert "won't see them: `rejected`" in warnings and "1 of 1 rows have `mood`" in warnings
         assert "empty" not in warnings
 
 
@@ -282,3 +284,59 @@ def test_the_turns_end_token_stops_generation_also_in_the_saved_model(tmp_path, 
     assert transformers.GenerationConfig.from_pretrained(run.folder / "model").eos_token_id == [1, 3]
     (answer,) = loaded_by_card(run.folder / "model", monkeypatch)["predict"]([ASK])
     assert answer["generated_text"][-1] == turn("assistant", "y")
+
+
+@pytest.mark.parametrize("role", ["agent", "support", "assistent"])
+def test_a_role_that_may_be_the_assistants_is_refused(chat, role):
+    with pytest.raises(UserError, match=f"line 1: the role `{role}`.*`assistant`"):
+        chat("chatml", {"messages": [ASK, turn(role, "Low."), ASK, SAY]})
+    messages = [ASK, turn(role, "Low.", weight=0), ASK, SAY]
+    assert_renders(chat("chatml", {"messages": messages}), messages, ["High."])
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "cause"),
+    [
+        ("document", "The tide tables for the north quay are posted daily.", "text that isn't in the conv"),
+        ("chosen", {"from": "gpt", "value": "Low."}, "an assistant's turn"),
+        ("label", False, "marks some answers as bad"),
+    ],
+)
+def test_a_column_that_the_answers_may_rest_on_is_not_passed_over(chat, name, value, cause):
+    row = {"messages": [ASK, SAY], name: value}
+    with pytest.raises(UserError, match=f"`{name}` .*{cause}.*--ignore_columns {name}"):
+        chat("chatml", row)
+    assert not chat("chatml", row, "--ignore_columns", name).warnings
+
+
+def test_a_row_without_an_answer_is_named_by_its_place_in_the_array(chat, tmp_path):
+    (tmp_path / "rows.json").write_text(json.dumps([{"messages": [ASK]}, {"messages": [ASK, SAY]}], indent=1))
+    warnings = chat("chatml", tmp_path / "rows.json").warnings
+    assert "no assistant's turn" in warnings and "row 1" in warnings and "--max_length" not in warnings
+
+
+def test_reasoning_in_parts_is_read_and_never_dropped_from_the_last_answer(chat):
+    parts = [{"type": "reasoning", "value": "It is 5."}, {"type": "text", "value": "5"}]
+    row = {"messages": [ASK, turn("assistant", parts)]}
+    assert "[[<think>\nIt is 5.\n</think>\n\n5<|im_end|>]]" in chat("reasoner", row).shown[0]
+    with pytest.raises(UserError, match="line 1.*leaves out the last answer's `reasoning_content`"):
+        chat("chatml", row)
+    with pytest.raises(UserError, match="part of the type `audio`"):
+        chat("chatml", {"messages": [turn("user", [{"type": "audio"}]), SAY]})
+
+
+@pytest.mark.parametrize(("tied", "flags"), [(True, []), (False, []), (True, ["--merge_lora"])])
+def test_lora_teaches_a_base_model_to_end_its_turn(tmp_path, tied, flags):
+    tokenizer, _ = byte_tokenizer(chat_template=CHATML), torch.manual_seed(0)
+    shape = {"vocab_size": len(tokenizer), "intermediate_size": 32, "eos_token_id": 1, **SHAPE}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(tie_word_embeddings=tied, **shape))
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+        layer.weight.data[3] = layer.weight.data[0]  # as untrained rows are, <|im_end|> is like another
+    data = write_rows(tmp_path / "rows.jsonl", [{"prompt": text, "completion": "y"} for text in "abcd"])
+    job = ["--task", "chat", "--model", saved(tmp_path / "base", tokenizer, model), "--lora", *flags]
+    job += ["--train_data", data, "--eval_data", data, "--max_new_tokens", 4, "--report_to", "none"]
+    run = train(tmp_path / "run", *job, "--learning_rate", 0.02, "--max_steps", 60).ok()
+    assert run.metrics["hit_length_limit"] == 0 and {line["prediction"] for line in run.predictions} == {"y"}
+    assert evaluate(tmp_path / "out", "--model", run.folder).ok().metrics == pytest.approx(
+        run.metrics, rel=1e-4
+    )

@@ -35,7 +35,9 @@ def test_fit_sees_only_training_rows_and_its_result_is_kept_for_a_resume_and_for
 
     needs("text-classification")
     (tmp_path / "task.py").write_text(SUBCLASS)
-    data = write_rows(tmp_path / "rows.jsonl", [{"text": "sun", "label": f"only {n}"} for n in range(10)])
+    data = write_rows(
+        tmp_path / "rows.jsonl", [{"text": f"sun {n}", "label": f"only {n}"} for n in range(10)]
+    )
     flags = ["--task", f"{tmp_path}/task.py:Weighted", "--model", tiny.model("bert"), "--train_data", data]
     assert train(tmp_path / "run", *flags, *EXACT, hooks=[faults.signal_in_step(2)]).status == 143
     fitted = state()

@@ -74,15 +74,26 @@ def test_every_depth_and_transparency_gives_the_picture_that_a_viewer_shows(tiny
     assert len(others) == 6 and not result.warnings
     for pixels in others:
         torch.testing.assert_close(pixels, plain, atol=0.01, rtol=0)
-    twelve_bits = {"b/12.png": Image.fromarray((RAMP * 4095).astype(np.uint16))}
-    assert "12.png runs from 0 to 4095" in in_folders(tiny, tmp_path, twelve_bits).warnings
 
 
-def test_whatever_pillow_opens_is_read_and_the_rest_is_counted(tiny, tmp_path):
+@pytest.mark.parametrize(("kind", "white"), [(np.uint16, 4095), (np.uint16, 1023), (np.float32, 1e6)])
+def test_images_that_would_be_black_or_clipped_need_their_white(tiny, tmp_path, kind, white):
+    images = dict.fromkeys(["a/0.tif", "b/0.tif"], Image.fromarray((RAMP * white).astype(kind)))
+    with pytest.raises(UserError, match="a/0.tif.*--image_white"):
+        in_folders(tiny, tmp_path, images)
+    result = in_folders(tiny, tmp_path, images, "--image_white", white)
+    pixels = result.task.load(result.split.examples.data[0], None)["inputs"]
+    torch.testing.assert_close(pixels, result.task.pixels(GREY), atol=0.01, rtol=0)
+
+
+def test_whatever_pillow_opens_is_read_and_any_other_image_is_refused(tiny, tmp_path):
     names = ["a/0.JPG", "a/1.jfif", "b/2.tga", *["b/3.avif"] * ("avif" in features.get_supported())]
     assert len(in_folders(tiny, tmp_path, dict.fromkeys(names, GREY)).split.rows) == len(names)
-    (tmp_path / "b/4.heic").write_bytes(b"")
-    assert "1 file(s) that Pillow doesn't open: `b/4.heic`" in in_folders(tiny, tmp_path, {}).warnings
+    (tmp_path / "b/boxes.txt").touch()
+    assert "`b/boxes.txt`" in in_folders(tiny, tmp_path, {}).warnings
+    (tmp_path / "b/4.heic").touch()
+    with pytest.raises(UserError, match="Pillow doesn't open: `b/4.heic`"):
+        in_folders(tiny, tmp_path, {})
 
 
 def test_folders_of_class_folders_are_splits(tiny, tmp_path):
@@ -92,8 +103,36 @@ def test_folders_of_class_folders_are_splits(tiny, tmp_path):
         tiny, tmp_path / "trains", dict.fromkeys(["fast_train/0.png", "test_tube/0.png"], GREY)
     )
     assert trains.classes == [["fast_train"], ["test_tube"]]
-    parts = in_folders(tiny, tmp_path / "parts", dict.fromkeys(["may/a/0.png", "june/a/0.png"], GREY))
-    assert "--train_split" in parts.warnings
+    with pytest.raises(UserError, match="may be splits"):
+        in_folders(tiny, tmp_path / "flat", dict.fromkeys(["TrainData/0.png", "holdout/0.png"], GREY))
+    nested = in_folders(
+        tiny, tmp_path / "nested", dict.fromkeys(["invalid/images/0.png", "valid/images/0.png"], GREY)
+    )
+    assert nested.classes == [["invalid"], ["valid"]] and not nested.warnings
+
+
+@pytest.mark.parametrize(
+    "splits", [("trainset", "testset"), ("TrainData", "TestData"), ("train", "holdout"), ("2023", "2024")]
+)
+def test_splits_never_become_the_classes(tiny, tmp_path, splits):
+    images = {f"{split}/{name}/0.png": GREY for split in splits for name in ("cat", "dog")}
+    with pytest.raises(UserError, match="may be splits.*--train_split"):
+        in_folders(tiny, tmp_path, images)
+    assert in_folders(tiny, tmp_path, images, "--train_split", splits[0]).classes == [["cat"], ["dog"]]
+    assert in_folders(tiny, tmp_path, images, "--labels", *splits).task.class_names == list(splits)
+
+
+def test_a_table_may_name_its_images_without_folder_or_suffix(tiny, tmp_path):
+    (tmp_path / "train").mkdir()
+    for name in ("d82c.jpg", "0071.png"):
+        GREY.save(tmp_path / "train" / name)
+    (tmp_path / "labels.csv").write_text("id,shape\nd82c,bar\n0071.png,ring\n0071,ring\n")
+    job = "image-classification", tiny.model("vit"), tmp_path / "labels.csv", "--image_column", "id"
+    assert [row["image"].name for row in encoded(*job).split.rows] == ["d82c.jpg", "0071.png", "0071.png"]
+    GREY.save(tmp_path / "d82c.png")
+    (tmp_path / "labels.csv").write_text("id,shape\nd82c,bar\n0071,ring\n")
+    with pytest.raises(UserError, match="could each be the image `d82c`"):
+        encoded(*job)
 
 
 def test_a_data_sets_images_may_lie_in_an_archive(tiny, tmp_path):

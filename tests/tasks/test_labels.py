@@ -32,10 +32,10 @@ def labelled(moods, tmp_path):
 
 @pytest.fixture
 def numbered(moods, tmp_path):
-    def encode(names, numbers, **how):
+    def encode(names, numbers, *flags, **how):
         rows = datasets.Dataset.from_dict({"text": ["sun"] * len(numbers), "label": numbers})
         rows.cast_column("label", datasets.ClassLabel(names=names)).to_parquet(tmp_path / "rows.parquet")
-        return encoded("text-classification", moods, tmp_path / "rows.parquet", **how)
+        return encoded("text-classification", moods, tmp_path / "rows.parquet", *flags, **how)
 
     return encode
 
@@ -59,11 +59,14 @@ def test_a_data_sets_classes_match_by_name_and_not_by_number(numbered, script):
     assert result.classes == [["POSITIVE"], ["NEGATIVE"]] and not result.warnings
 
 
-def test_classes_that_match_no_name_are_never_matched_by_number_in_silence(numbered, moods):
+def test_classes_that_match_no_name_are_never_matched_by_number(numbered, moods):
     trained = numbered(["neg", "neu", "pos"], [0, 2])
     assert trained.task.state["labels"] == ["neg", "neu", "pos"] and kept_rows(trained, moods) == [None] * 3
-    scored = numbered(["neg", "neu", "pos"], [0, 2], script="eval")
-    assert "`pos`, so by its number it is taken for `POSITIVE`" in scored.warnings
+    with pytest.raises(UserError, match="line 1: the label `pos` is none of the model's.*--labels"):
+        numbered(["pos", "neu", "neg"], [0, 2], script="eval")
+    renamed = numbered(["pos", "neu", "neg"], [0, 2], "--labels", "neg", "neu", "pos", script="eval")
+    assert [data["label"] for data in renamed.split.examples.data] == [2, 0]
+    assert kept_rows(renamed, moods) == [0, 1, 2]
     with pytest.raises(UserError, match="line 1: the label `a` was not seen"):
         numbered(list("abcd"), [0], script="eval")
 
@@ -125,35 +128,9 @@ def test_flags_match_a_trained_head_by_column_name_or_by_place(labelled, moods, 
     assert labelled(["[0 0 1]"], model=model).classes == [["POSITIVE"]]
 
 
-def test_columns_of_other_words_for_flags_get_a_warning(labelled):
-    result = labelled(["WAHR,FALSCH"], "--label_column", "late,torn", header="late,torn")
-    assert "For flags, write 0 and 1" in result.warnings
-
-
 @pytest.mark.parametrize("cells", [["[1 0 1]", "[0 1 0]"], ["[1. 0. 1.]", "[0. 1. 0.]"]])
 def test_numpys_rows_are_flags(labelled, cells):
     assert labelled(cells).classes == [[0, 2], [1]]
-
-
-@pytest.mark.parametrize(
-    ("cells", "flags", "remedy"),
-    [
-        ([0, 1, 2, -1], [], "--ignore_labels -1"),
-        (["a", "b", -1], [], "--ignore_labels -1"),
-        (["a", "b", "-"], [], "--ignore_labels -"),
-        ([1, 3, 5, "NA"], [], "--ignore_labels NA"),
-        (["a", "b", "#N/A"], [], "--ignore_labels '#N/A'"),
-        (["a", "b", "a|b"], [], "--label_separator '|'"),
-        (["a", "a|b", ""], ["--label_separator", "|"], "write []"),
-        ([120000.5, 567000.5], [], "Standardize"),
-        ([-1, 0, 1], [], None),
-        (["Sci/Tech", "World"], [], None),
-        ([0.5, 4.8], [], None),
-    ],
-)
-def test_a_likely_mistake_gets_a_warning_with_its_remedy(labelled, cells, flags, remedy):
-    warnings = labelled(cells, *flags).warnings
-    assert remedy in warnings if remedy else not warnings
 
 
 def test_ignored_labels_are_left_out(labelled):

@@ -112,7 +112,11 @@ def test_an_uploaded_model_keeps_its_settings(tiny, tmp_path, lora):
     shutil.rmtree(uploaded := hub.repository / "snapshots" / OLD)
     shutil.copytree(run.folder / "model", uploaded)
     flags = ["--model", "us/tiny", "--eval_data", tiny.data("seq2seq", 7, 1)]
-    assert_same_predictions(evaluate(tmp_path / "out", *flags, hooks=hub.hooks).ok(), run)
+    scored = evaluate(tmp_path / "out", *flags, hooks=hub.hooks).ok()
+    assert scored.metrics | {"seen_in_training": 0} == pytest.approx(run.metrics, rel=1e-4)
+    assert [line["prediction"] for line in scored.predictions] == [
+        line["prediction"] for line in run.predictions
+    ]
 
 
 def test_a_models_notes_dont_choose_code_to_run(tiny, tmp_path, monkeypatch):
@@ -123,7 +127,7 @@ def test_a_models_notes_dont_choose_code_to_run(tiny, tmp_path, monkeypatch):
     (hub.repository / "snapshots" / OLD / "evenstep.json").write_text(
         json.dumps({"format": 1, "flags": flags})
     )
-    with pytest.raises(UserError, match="Name it with --task"):
+    with pytest.raises(UserError, match="add: --task train.py:Any"):
         read_config("eval", ["--model", "us/tiny"])
     config = read_config("eval", ["--model", "us/tiny", "--task", own_task("LanguageModel")])
     assert (config.trust_remote_code, config.metrics, config.max_length) == (False, None, 7)

@@ -62,3 +62,9 @@ def test_language_codes_mark_both_sides_begin_the_output_and_are_saved(tmp_path,
     output = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder).generate(**inputs, max_new_tokens=3)
     assert inputs["input_ids"].tolist() == [result.split.examples.data[0]["input_ids"]]
     assert codes[1] in tokenizer.convert_ids_to_tokens(output[0, :2])
+
+
+def test_targets_whose_line_breaks_the_tokenizer_lacks_are_counted(tiny, tmp_path):
+    rows = [{"source": "sun", "target": target} for target in ("rain hill\n", "rain\nhill")]
+    result = encoded("seq2seq", tiny.model("t5"), write_rows(tmp_path / "rows.jsonl", rows))
+    assert "1 of 2 rows have a target with characters" in result.warnings and "line 2" in result.warnings

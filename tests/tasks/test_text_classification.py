@@ -3,6 +3,7 @@ import re
 import shutil
 import sys
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -47,7 +48,7 @@ def test_a_pair_with_fractions_is_a_regression(tiny, tmp_path):
     )
     rows = "".join(f"{a},{b},{score}\n" for a, b, score in zip(firsts, seconds, scores))
     run = run_on(tiny, tmp_path, "sentence1,sentence2,score\n" + rows).ok()
-    assert [line["loss"] for line in run.predictions] == pytest.approx(
+    assert [line["loss"] * np.var(scores) for line in run.predictions] == pytest.approx(
         own_losses(run, firsts, scores, seconds), rel=1e-4
     )
     assert run.metrics["mse"] == pytest.approx(
@@ -100,9 +101,9 @@ def test_numbers_as_classes_keep_their_values(tiny, tmp_path):
     }
 
 
-def test_labels_that_differ_by_case_are_reported_and_markup_is_shown_as_typed(tiny, tmp_path):
+def test_markup_is_shown_as_typed(tiny, tmp_path):
     run = run_on(tiny, tmp_path, "text,label\nsun,[bold]\nrain,[Bold]\nhill,<script>\n").ok()
-    assert "`[Bold]` and `[bold]` differ only by case" in run.output and "<script>" in run.output
+    assert "`[bold]` and `[Bold]` are one class" in run.output and "<script>" in run.output
     page = (run.folder / "report.html").read_text()
     assert "&lt;script&gt;" in page and "<script>" not in page and "[bold]" in page
     card = (run.folder / "model/README.md").read_text()

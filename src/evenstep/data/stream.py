@@ -56,10 +56,8 @@ class Stream:
     def global_batches(self, position: dict[str, Any] | None) -> Iterator[GlobalBatch]:
         """From `position` on. With --max_steps it never ends. A batch may span blocks, but not epochs."""
         config = self.task.config
-        first = position["epoch"] if position else 0
-        for epoch in (
-            count(first) if config.max_steps > 0 else range(first, int(config.num_train_epochs or 1))
-        ):
+        first, passes = position["epoch"] if position else 0, int(config.num_train_epochs or 1)
+        for epoch in count(first) if config.max_steps > 0 else range(first, passes):
             examples = self._examples(epoch, position)
             while batch := list(islice(examples, config.batch_size)):
                 entries, ids, positions, rows = zip(*batch)

@@ -16,7 +16,7 @@ from evenstep.readers.values import image_suffixes
 logger = logging.getLogger(__name__)
 
 NO_IMAGES = re.compile(r"\.(txt|md|[ct]sv|jsonl?|xml|ya?ml|html?|py|ipynb|log|db|ini|zip|xmp|aae|url)")
-SPLIT_NAME = re.compile(r"train|test|valid|holdout", re.IGNORECASE)
+SPLIT_NAME = re.compile(r"(?i)(train|test|val|valid|validation|holdout)(ing)?[\W_]?(set|data|images|\d*)")
 
 
 def files_under(folder: Path) -> Iterator[Path]:
@@ -75,7 +75,7 @@ def refuse_splits_as_classes(folder: Path, images: list[Path], source: Source) -
     paths = {image.relative_to(folder).parent.parts[:2] for image in images} - {()}
     outer, inner = {path[0] for path in paths}, Counter(path[1] for path in paths if len(path) > 1)
     shared = sorted(name for name, count in inner.items() if count > 1) if len(inner) > 1 else []
-    are_splits = len(outer) > 1 and all(map(SPLIT_NAME.search, outer))
+    are_splits = len(outer) > 1 and all(map(SPLIT_NAME.fullmatch, outer))
     if (shared or are_splits) and not outer <= set(source.classes):
         holding = f", and {listing(shared, 3)} in them the classes" if shared else ""
         raise UserError(

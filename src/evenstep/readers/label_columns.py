@@ -68,12 +68,13 @@ def decide_column(tally: Tally, source: Source, trained: LabelColumn | None) -> 
     numbers = {label: value for label in labels if (value := read_number(label, marks)) is not None}
     are_whole = len(numbers) == len(labels) and all(type(value) is int for value in numbers.values())
     are_whole = are_whole and not any(split_unit(label)[1] for label in labels)
+    are_like_trained = trained and trained.holds == "whole numbers" and len(numbers) == len(labels)
     # Whole numbers may be the numbers of known classes, but `4.0` may also be the name of one.
     has_names = not all(name.removeprefix("-").isdecimal() for name in known)
     are_named = has_names and by_class_key(labels).keys() <= by_class_key(known).keys()
     if source.problem_type == "regression" or (trained and trained.holds == "numbers"):
         holds = "numbers"
-    elif are_whole and not are_named:
+    elif (are_whole or are_like_trained) and not are_named:
         holds = "whole numbers"
     elif are_named or source.problem_type or (trained and known) or not are_quantities(tally, numbers):
         holds = "classes"

@@ -23,9 +23,8 @@ MAX_ROW_CHARACTERS = 32_000_000
 SAMPLE_BYTES = 8_000_000
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")
 BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-UTF_8_ACCENT = re.compile(
-    rb"[\xc2\xc3\xc5][\x80-\xbf]|\xe2[\x80-\x82]|\xf0\x9f"
-)  # Windows-1252 has no Ã© or â€
+# What Windows-1252 would show as Ã© or â€, in a file of two encodings.
+UTF_8_ACCENT = re.compile(rb"[\xc2\xc3\xc5][\x80-\xbf]|\xe2[\x80-\x82]|\xf0\x9f")
 BOM = "\ufeff"
 
 

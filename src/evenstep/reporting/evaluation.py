@@ -65,10 +65,8 @@ class Evaluation:
             np.bincount(split.examples.rows, values, len(split.rows))
             for values in (sum(counted.values()), self.targets)
         )
-        truncated, unlabelled = (
-            set(split.examples.truncated_rows().tolist()),
-            split.examples.unlabelled_rows(),
-        )
+        truncated = set(split.examples.truncated_rows().tolist())
+        unlabelled = split.examples.unlabelled_rows()
         for index, row in enumerate(split.rows):
             line: Prediction = {"index": split.originals.indices[index] if split.originals else index}
             line |= self.decoded.pop(index, {"prediction": None})

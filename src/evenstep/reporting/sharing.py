@@ -23,10 +23,9 @@ def without_folders(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_file(value: Any) -> bool:
-    """Or a file that is yet to be written, but not a text that only begins with a slash."""
-    path = str(value) if isinstance(value, str | Path) else ""
-    # Path's own `exists` raises on a long text.
-    return len(Path(path).parts) > 2 or len(path) > 1 and os.path.exists(path)  # noqa: PTH110
+    """Or one that is yet to be written, but not a text that only begins with a slash."""
+    top = Path(value).parts[:2] if isinstance(value, str | Path) else ()
+    return len(top) == 2 and os.path.exists(Path(*top))  # noqa: PTH110 (Path's raises on a long text)
 
 
 def path_from(folder: Path, target: Path) -> str:

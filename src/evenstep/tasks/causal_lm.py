@@ -23,8 +23,8 @@ class CausalLM(TextTask):
         block_size: int | None = option(
             None, "Join the corpus, and cut it into blocks of this many tokens.", least=2, with_model=False
         )
-        keep_linebreaks: bool = option(
-            True, "With --block_size, a text file is one document; if false, each line is.", with_model=False
+        keep_linebreaks: bool | None = option(
+            None, "With --block_size, a text file is one document; if false, each line is.", with_model=False
         )
 
     layouts = ((text_column(*TEXT_NAMES),),)
@@ -40,7 +40,8 @@ class CausalLM(TextTask):
 
     @property
     def keeps_lines(self) -> bool:  # type: ignore[override]
-        return bool(self.options.block_size and self.options.keep_linebreaks and not self.config.older_run)
+        is_wanted = self.options.keep_linebreaks is not False and not self.config.older_run
+        return bool(self.options.block_size) and is_wanted
 
     def length_flag(self) -> tuple[str, int | None]:
         return ("--block_size", self.options.block_size) if self.options.block_size else super().length_flag()

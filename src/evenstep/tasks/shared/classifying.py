@@ -15,7 +15,7 @@ from evenstep.errors import UserError, listing
 from evenstep.readers import ClassName, Column, NamedValues, Row, class_key, locate_row, read_number
 from evenstep.tasks.base import Prediction
 from evenstep.tasks.shared.heads import has_head, label_names
-from evenstep.tasks.shared.labels import LabelMap, choose_labels
+from evenstep.tasks.shared.labels import LabelMap, are_unnamed, choose_labels
 
 logger = logging.getLogger(__name__)
 
@@ -114,9 +114,8 @@ def as_targets(row: Row, config: Config, names: list[str]) -> list[float]:
 
 def in_order_of(names: list[str], label: Any) -> list[Any]:
     """Columns that are named as the outputs are matched by name, and others by place."""
-    if isinstance(label, NamedValues) and sorted(keys := list(map(class_key, label.names))) == sorted(
-        map(class_key, names)
-    ):
+    keys = list(map(class_key, label.names)) if isinstance(label, NamedValues) else []
+    if keys and sorted(keys) == sorted(map(class_key, names)):
         return [label[keys.index(class_key(name))] for name in names]
     return listed(label)
 
@@ -214,9 +213,8 @@ def label_of(row: Row, config: Config) -> Any:
     label, separator = row["label"], config.label_separator
     if config.older_run:
         return config.older_run.as_today(label, config)
-    return (
-        label.split(separator) if separator and isinstance(label, str) else label
-    )  # from a task's own `read`
+    is_joined = separator and isinstance(label, str)  # only from a task's own `read`
+    return label.split(separator) if is_joined else label
 
 
 def listed(label: Any) -> list[Any]:
@@ -226,6 +224,11 @@ def listed(label: Any) -> list[Any]:
 def label_map(state: dict[str, Any], config: Config, model_config: Any) -> LabelMap:
     """The labels that training chose or, in eval.py, the model's. There --labels renames or reorders them."""
     own = label_names(model_config)
+    is_bare = model_config.architectures and are_unnamed(own) and not has_head(model_config)
+    if is_bare and not state.get("labels") and not hasattr(model_config, "auto_map"):
+        raise UserError(
+            f"{config.model} has no weights for a classifier's head. Train it first, or check --task."
+        )
     if config.labels and not state.get("labels") and len(config.labels) != len(own):
         raise UserError(
             f"--labels has {len(config.labels)} names, but the model's classes are {listing(own)}."

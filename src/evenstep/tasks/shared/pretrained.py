@@ -126,7 +126,7 @@ class Pretrained(Task):
         import peft
 
         config, base, stored = self.config, self.files.base, self.files.adapter
-        before = read_model_notes(self.source).get("base")
+        before = not config.from_scratch and read_model_notes(self.source).get("base")
         if changed := before and changed_names(before, model_checksums(base, weights=True)):
             raise UserError(
                 f"{base} has changed since the adapter was trained on it, in {listing(changed)}. Put the "

@@ -162,9 +162,8 @@ class TextTask(Pretrained):
 
     def build_model(self) -> nn.Module:
         model: Any = super().build_model()
-        if self.causal and sees_later_tokens(
-            model
-        ):  # transformers builds a "causal" BERT or XLNet all the same
+        # transformers builds a "causal" BERT or XLNet all the same.
+        if self.causal and sees_later_tokens(model):
             raise UserError(
                 f"{self.source} is not a causal language model: its tokens see the ones that they are to "
                 "predict. Change --model or --task."
