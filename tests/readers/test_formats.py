@@ -107,6 +107,7 @@ def test_json_as_it_is_saved(read, content):
         ("a.csv", "text,label\nLate,['a' 'b']\n", "line 2.*no commas"),
         ("a.csv", "text,label\n", "no rows"),
         ("a.csv", "", "no rows"),
+        ("a.csv", "```csv\ntext,label\nLate,1\n```\n", "Markdown code fence"),
         ("a.csv", "text,label\nТрамвай,1\n".encode("cp1251"), "not text in UTF-8.*--encoding"),
         ("a.csv", random.Random(0).randbytes(900), "not text in UTF-8.*--encoding"),
         ("a.csv", gzip.compress(str(list(range(99))).encode(), mtime=0), "compressed.*.gz"),

@@ -87,6 +87,8 @@ def test_listed_labels_keep_spellings_apart(column):
         (["0", "4,27", "27", "4"], "--label_separator ,", [[0], [4, 27], [27], [4]]),
         (["a|b", "", "B"], "--label_separator |", [["a", "b"], [], ["b"]]),
         (["-1", "0", "1"], "", [-1, 0, 1]),
+        (["1", "2", "3+", "X", "2"], "", ["1", "2", "3+", "X", "2"]),
+        (["1 star", "2 stars"], "", ["1 star", "2 stars"]),
         (["Sci/Tech", "World"], "", ["Sci/Tech", "World"]),
         (["EU", "NA"], "--labels EU NA", ["EU", "NA"]),
         (["a", "n/a", "b", "N/A"], "--ignore_labels N/A", ["a", "b"]),
@@ -117,7 +119,7 @@ def test_a_spreadsheets_error_is_a_missing_label(column, clean, error):
         *[(["a", "b", odd], "line 4.*--ignore_labels") for odd in ("NA", "n/a", "null", "-", "?", "nan", -1)],
         ([0, 1, 2, -1], "line 5.*--ignore_labels -1"),
         ([1, 3, 5, "NA"], "line 5.*--ignore_labels NA"),
-        ([0, 1, 1, 0, "unsure"], "line 6.*word among numbers"),
+        *[([0, 1, 1, 0, odd], "line 6.*text among numbers") for odd in ("unsure", "about 1", "1?", "1 star")],
         ([0.5, "pending", 2], "line 3.*--ignore_labels pending"),
         (["a", "b", "a|b"], r"line 4.*--label_separator '\|'"),
         (["late", "broken", "late;broken"], "line 4.*--label_separator ';'"),
@@ -168,7 +170,7 @@ def test_a_last_row_that_only_resembles_a_summary_is_kept(read, tmp_path, last):
     assert len(read(write_table(tmp_path / "rows.csv", ["text", "label"], rows)).split.rows) == 2
 
 
-@pytest.mark.parametrize("yes", ["1", "1.0", "x", "Yes", "TRUE"])
+@pytest.mark.parametrize("yes", ["1", "1.0", "1e0", "x", "Yes", "TRUE"])
 def test_a_blank_flag_is_no(column, yes):
     result = column([(yes, ""), ("", yes), ("", ""), (yes, yes)], name="late,torn")
     assert result.classes == [["late"], ["torn"], [], ["late", "torn"]] and not result.warnings

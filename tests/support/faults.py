@@ -14,6 +14,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import psutil
 import pytest
 import torch
 
@@ -43,6 +44,12 @@ def rank():
 def train_py():
     """Looked up late, since `use_checkout` may have replaced it."""
     return importlib.import_module("evenstep.train")
+
+
+@hook
+def cap_memory(size):
+    limit = psutil.Process().memory_info().vms + size
+    resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
 
 
 @hook

@@ -26,7 +26,7 @@ def test_a_random_head_is_not_scored(tiny, tmp_path, task, model):
     whole.config.tie_word_embeddings = False
     folder = saved(tmp_path / "bare", whole.base_model, tokenizer) if "bare" in model else tiny.model(model)
     flags = ["--task", needs(task), "--model", folder, "--eval_data", tiny.data(task, 3)]
-    evaluate(tmp_path / "out", *flags).refused("has no weights for", "Train it first")
+    evaluate(tmp_path / "out", *flags).refused("has no weights for", "it first")
     assert not (tmp_path / "out/metrics.json").exists()
 
 
@@ -61,3 +61,9 @@ def test_an_adapter_serves_another_task_once_it_is_merged(adapter, tiny, tmp_pat
     train(tmp_path / "second", *job).refused("--resume --merge_lora")
     train(adapter, "--resume", "--merge_lora").ok()
     assert "accuracy" in train(tmp_path / "second", *job).ok().metrics
+
+
+def test_nor_is_a_random_head_scored_on_class_numbers(tiny, tmp_path):
+    (tmp_path / "rows.csv").write_text("text,label\nsun,0\nrain,1\n")
+    flags = ["--task", needs("text-classification"), "--model", tiny.model("llama")]
+    evaluate(tmp_path / "out", *flags, "--eval_data", tmp_path / "rows.csv").refused("`score`", "random")

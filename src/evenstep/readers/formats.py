@@ -29,6 +29,8 @@ def open_file(path: Path, source: Source, layouts: Sequence[Layout]) -> Records:
         return Sheet(path, source, known)
     lines = open_lines(path, source)
     try:
+        if suffix in (*_JSON, *_TABLES) and lines.first_character() == "`" and "```" in lines.peek(1)[0]:
+            raise UserError(f"{path} is wrapped in a Markdown code fence. Delete the lines with ```.")
         match source.reading.data_format or _text_format(lines, suffix, source, layouts):
             case "json":
                 return open_json(lines, source)

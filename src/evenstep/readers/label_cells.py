@@ -11,7 +11,7 @@ from typing import Any, Literal
 import regex
 
 from evenstep.errors import listing
-from evenstep.readers.number_formats import POINT, read_number
+from evenstep.readers.number_formats import EITHER, POINT, read_number
 from evenstep.readers.source import Source
 from evenstep.readers.values import BadValue, ClassName, NamedValues, as_text, is_empty, spelled_list
 
@@ -40,8 +40,10 @@ def by_class_key(names: Iterable[str]) -> dict[str, list[str]]:
     return groups
 
 
+@lru_cache(maxsize=8192)
 def as_flag(text: str) -> int | None:
-    return FLAGS.get(re.sub(r"[.,]0+$", "", class_key(text)))
+    number = read_number(text, EITHER)
+    return FLAGS.get(class_key(text) if number is None else str(number))
 
 
 def as_label_cell(value: Any, source: Source) -> Cell:

@@ -19,6 +19,7 @@ AS_CLASSES = "--problem_type single_label_classification"
 AS_NUMBERS = "--problem_type regression"
 PLACEHOLDER = re.compile(r"#?n[/.]?a|<na>|nan|null|\\n|[-?.\u2013\u2014]+")
 CODE = re.compile(r"[A-Za-z]+-?\d.*|0\d.*|\d+(\.\d+){2,}")  # such as V45.1, 008.45 or 1.2.3
+GRADE = re.compile(r"\w|\d+[A-Za-z+]")  # such as X, 7a or 5+
 
 
 @dataclass
@@ -167,11 +168,14 @@ def commonest_spellings(tally: Tally, source: Source) -> list[str]:
             label,
             f"may be several labels or one. Add --label_separator {shlex.quote(separator)} or {AS_CLASSES}.",
         )
-    numeric = sum(count for label, count in counts.items() if read_number(label) is not None)
-    for word in (name for name in names if 2 * numeric >= counts.total() and re.fullmatch(r"\D{2,}", name)):
+    numeric = {label for label in counts if read_number(label) is not None and not split_unit(label)[1]}
+    words = [
+        name for name in names if name not in numeric and not (CODE.fullmatch(name) or GRADE.fullmatch(name))
+    ]
+    for word in words if 2 * sum(counts[label] for label in numeric) >= counts.total() else ():
         raise tally.refusal(
             word,
-            f"is a word among numbers. Correct it, leave it out with --ignore_labels "
+            f"is a text among numbers. Correct it, leave it out with --ignore_labels "
             f"{shlex.quote(word[:60])}, or add {AS_CLASSES} if it is a class.",
         )
     return names

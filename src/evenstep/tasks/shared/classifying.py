@@ -15,7 +15,7 @@ from evenstep.errors import UserError, listing
 from evenstep.readers import ClassName, Column, NamedValues, Row, class_key, locate_row, read_number
 from evenstep.tasks.base import Prediction
 from evenstep.tasks.shared.heads import has_head, label_names
-from evenstep.tasks.shared.labels import LabelMap, are_unnamed, choose_labels
+from evenstep.tasks.shared.labels import LabelMap, choose_labels
 
 logger = logging.getLogger(__name__)
 
@@ -224,11 +224,6 @@ def listed(label: Any) -> list[Any]:
 def label_map(state: dict[str, Any], config: Config, model_config: Any) -> LabelMap:
     """The labels that training chose or, in eval.py, the model's. There --labels renames or reorders them."""
     own = label_names(model_config)
-    is_bare = model_config.architectures and are_unnamed(own) and not has_head(model_config)
-    if is_bare and not state.get("labels") and not hasattr(model_config, "auto_map"):
-        raise UserError(
-            f"{config.model} has no weights for a classifier's head. Train it first, or check --task."
-        )
     if config.labels and not state.get("labels") and len(config.labels) != len(own):
         raise UserError(
             f"--labels has {len(config.labels)} names, but the model's classes are {listing(own)}."

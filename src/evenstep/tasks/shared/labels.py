@@ -36,17 +36,23 @@ class LabelMap:
         if (number := self.find(label)) is not None:
             return number
         where = f"{locate_row(row)}: the label {listing([label])}"
-        if not (isinstance(label, ClassName) and label.among <= len(self.names)):
+        is_numbered = isinstance(label, ClassName) and label.among <= len(self.names)
+        if are_unnamed(self.names):
+            if is_numbered:
+                return label.number
             raise UserError(
-                f"{where} was not seen in training. The labels are {listing(self.names)}. Correct the row, "
-                "leave it out with --ignore_labels, or train with it among --labels."
+                f"{where} is none of the model's classes, which have no names. If it has no weights for a "
+                "head, train it first. Otherwise name its classes with --labels."
             )
-        if not are_unnamed(self.names):
+        if is_numbered:
             raise UserError(
                 f"{where} is none of the model's classes, {listing(self.names)}. If the data only calls them "
                 "otherwise, give its names with --labels, in the model's order."
             )
-        return label.number
+        raise UserError(
+            f"{where} was not seen in training. The labels are {listing(self.names)}. Correct the row, "
+            "leave it out with --ignore_labels, or train with it among --labels."
+        )
 
 
 def choose_labels(seen: Collection[Any], config: Config, of_model: list[str] | None) -> list[str]:
