@@ -11,9 +11,10 @@ import transformers
 from evenstep.errors import UserError
 from evenstep.flags import read_config
 from evenstep.tasks import make_task
+from tests.support import faults
 from tests.support.checkout import loaded_by_card
 from tests.support.encoding import byte_tokenizer, encoded, saved, scripted_llama
-from tests.support.jobs import EXACT, SHAPE, sentence, write_rows
+from tests.support.jobs import EXACT, SHAPE, assert_same_run, sentence, write_rows
 from tests.support.launch import evaluate, train
 
 TURNS = [
@@ -325,18 +326,37 @@ def test_reasoning_in_parts_is_read_and_never_dropped_from_the_last_answer(chat)
         chat("chatml", {"messages": [turn("user", [{"type": "audio"}]), SAY]})
 
 
-@pytest.mark.parametrize(("tied", "flags"), [(True, []), (False, []), (True, ["--merge_lora"])])
-def test_lora_teaches_a_base_model_to_end_its_turn(tmp_path, tied, flags):
+def on_a_base_model(folder, tied):
     tokenizer, _ = byte_tokenizer(chat_template=CHATML), torch.manual_seed(0)
     shape = {"vocab_size": len(tokenizer), "intermediate_size": 32, "eos_token_id": 1, **SHAPE}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(tie_word_embeddings=tied, **shape))
     for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
         layer.weight.data[3] = layer.weight.data[0]  # as untrained rows are, <|im_end|> is like another
-    data = write_rows(tmp_path / "rows.jsonl", [{"prompt": text, "completion": "y"} for text in "abcd"])
-    job = ["--task", "chat", "--model", saved(tmp_path / "base", tokenizer, model), "--lora", *flags]
-    job += ["--train_data", data, "--eval_data", data, "--max_new_tokens", 4, "--report_to", "none"]
-    run = train(tmp_path / "run", *job, "--learning_rate", 0.02, "--max_steps", 60).ok()
-    assert run.metrics["hit_length_limit"] == 0 and {line["prediction"] for line in run.predictions} == {"y"}
-    assert evaluate(tmp_path / "out", "--model", run.folder).ok().metrics == pytest.approx(
-        run.metrics, rel=1e-4
-    )
+    data = write_rows(folder / "rows.jsonl", [{"prompt": text, "completion": "y"} for text in "abcd"])
+    job = ["--task", "chat", "--model", saved(folder / "base", tokenizer, model), "--lora"]
+    return [*job, "--train_data", data, "--eval_data", data, "--max_new_tokens", 4, "--report_to", "none"]
+
+
+@pytest.mark.parametrize(
+    ("tied", "flags"),
+    [
+        (True, []),
+        (False, ["--merge_lora"]),
+        (True, ["--mixed_precision", "bf16"]),
+        (True, ["--lora_target_modules", "v_proj", "lm_head"]),
+        (False, ["--lora_target_modules", "v_proj", "up_proj", "embed_tokens"]),
+    ],
+)
+def test_lora_teaches_a_base_model_to_end_its_turn(tmp_path, tied, flags):
+    job = [*on_a_base_model(tmp_path, tied), *flags, "--learning_rate", 0.02, "--max_steps", 60]
+    run = train(tmp_path / "run", *job).ok()
+    for result in (run, evaluate(tmp_path / "out", "--model", run.folder).ok()):
+        assert result.metrics["hit_length_limit"] == 0
+        assert [line["prediction"] for line in result.predictions] == ["y"] * 4
+
+
+def test_the_rows_of_a_templates_tokens_train_alike_when_sharded_and_resumed(tmp_path):
+    job = [*on_a_base_model(tmp_path, tied=True), *EXACT, "--max_steps", 3, "--resume"]
+    assert train(tmp_path / "run", *job, processes=2, hooks=[faults.signal_in_step(1)]).status == 143
+    sharded = train(tmp_path / "run", *job, processes=2, hooks=[faults.fsdp_on_cpu()])
+    assert_same_run(sharded, train(tmp_path / "alone", *job).ok())

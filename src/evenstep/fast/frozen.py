@@ -15,8 +15,14 @@ def hold_frozen_in(dtype: torch.dtype, model: nn.Module) -> None:
         if tensor.is_floating_point():
             tensor.data = tensor.data.to(dtype if is_frozen_matrix else torch.float32)
     for part in model.modules():
-        if isinstance(part, nn.Embedding):  # or the sum over the layers would be kept in 16 bits too
+        # Or the sum over the layers would be kept in 16 bits too.
+        if isinstance(holder_of_weights(part), nn.Embedding):
             part.register_forward_hook(output_in_float32)
+
+
+def holder_of_weights(module: Any) -> nn.Module:
+    """peft's layer for trainable tokens computes with the weight of a layer that it never calls."""
+    return module.base_layer if "trainable_tokens_delta" in module._modules else module
 
 
 def output_in_float32(module: nn.Module, args: Any, output: Tensor) -> Tensor:
@@ -29,11 +35,11 @@ def computing_in_float32(model: nn.Module) -> Iterator[None]:
     held = {weight: weight.data for weight in model.parameters() if weight.element_size() == 2}
 
     def widen(module: nn.Module, args: Any) -> None:
-        for weight in held.keys() & module.parameters(recurse=False):
+        for weight in held.keys() & holder_of_weights(module).parameters(recurse=False):
             weight.data = held[weight].float()
 
     def narrow(module: nn.Module, args: Any, output: Any) -> None:
-        for weight in held.keys() & module.parameters(recurse=False):
+        for weight in held.keys() & holder_of_weights(module).parameters(recurse=False):
             weight.data = held[weight]
 
     with ExitStack() as hooks:

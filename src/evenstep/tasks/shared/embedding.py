@@ -1,17 +1,24 @@
 """More rows in a model's embedding and its head, for tokens that were added to the tokenizer."""
 
+from collections.abc import Collection
 from typing import Any
 
 from evenstep.errors import UserError
 from evenstep.tasks.shared.model_files import only_errors_logged
 
 
-def token_layers(model: Any) -> list[str]:
-    """The names of the embedding and, if it has weights of its own, the head."""
-    layers = {
-        part.weight: part for part in (model.get_output_embeddings(), model.get_input_embeddings()) if part
-    }
-    return [name for name, part in model.named_modules() if part in layers.values()]
+def token_layers(model: Any, unless_among: Collection[str] = ()) -> list[str]:
+    """The names of the embedding and, if it has weights of its own, the head.
+
+    `unless_among` are the targets of LoRA, whose adapters reach every row of a matrix.
+    """
+    names = {part: name for name, part in model.named_modules()}
+    both = list(filter(None, (model.get_output_embeddings(), model.get_input_embeddings())))
+    layers = {part.weight: names[part] for part in both}
+    for part in both:
+        if any(f".{names[part]}".endswith(f".{target}") for target in unless_among):
+            layers.pop(part.weight, None)
+    return list(layers.values())
 
 
 def grow_embedding(model: Any, size: int, *, for_lora: bool) -> None:

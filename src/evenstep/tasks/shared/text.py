@@ -153,7 +153,8 @@ class TextTask(Pretrained):
 
     def lora_settings(self, model: Any) -> dict[str, Any]:
         tokens = sorted({*self.added_tokens, *self.unlearned_tokens()})
-        rows = dict.fromkeys(token_layers(model), tokens) if tokens else None
+        layers = token_layers(model, unless_among=self.config.lora_target_modules or ())
+        rows = dict.fromkeys(layers, tokens) if tokens and layers else None
         return super().lora_settings(model) | {"trainable_token_indices": rows}
 
     def unlearned_tokens(self) -> list[int]:
