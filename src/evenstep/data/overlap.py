@@ -2,7 +2,9 @@
 
 import json
 import logging
+from collections.abc import Iterable
 from hashlib import blake2b
+from pathlib import Path
 from struct import unpack
 from typing import Any
 
@@ -10,9 +12,14 @@ import numpy as np
 
 from evenstep.config import Config
 from evenstep.data.global_batches import shuffled
-from evenstep.storage import plain_content
+from evenstep.errors import UserError
+from evenstep.readers import Row
+from evenstep.storage import plain_content, written_aside
+from evenstep.tasks.base import Task
 
 logger = logging.getLogger(__name__)
+
+INPUTS_FILE = "training_inputs.npy"
 
 as_json_text = json.JSONEncoder(ensure_ascii=False, sort_keys=True, default=plain_content).encode
 
@@ -33,6 +40,11 @@ def as_hashes(keys: Any) -> tuple[np.ndarray | None, np.ndarray | None]:
         return None, None
     exact, loose = np.ascontiguousarray(keys, dtype="<i4").view("<i8").T
     return exact, loose
+
+
+def hash_inputs(task: Task, rows: Iterable[Row]) -> tuple[Any, Any]:
+    """As `as_hashes`, for the rows of a stream, which aren't in the cache."""
+    return as_hashes([input_key(task.input_of(row)) for row in rows])
 
 
 def hold_out(total: int, inputs: np.ndarray | None, config: Config) -> tuple[np.ndarray, np.ndarray]:
@@ -68,3 +80,18 @@ def count_seen(evaluated: np.ndarray | None, trained: np.ndarray | None) -> int 
             f"{seen:,} of {len(evaluated):,} evaluation rows are trained on too (seen_in_training)."
         )
     return seen
+
+
+def save_inputs(run: Path, inputs: np.ndarray | None) -> None:
+    """So that eval.py can count the rows that were trained on, without the training data."""
+    if inputs is not None:
+        with written_aside(run / INPUTS_FILE) as partial, partial.open("wb") as file:
+            np.save(file, np.unique(inputs))
+
+
+def load_inputs(model: Path) -> np.ndarray | None:
+    file = (model.parent if model.name == "model" else model) / INPUTS_FILE
+    try:
+        return np.load(file) if file.is_file() else None
+    except (ValueError, EOFError) as error:
+        raise UserError(f"{file} is damaged ({error}). Delete it: only seen_in_training needs it.") from error

@@ -17,19 +17,17 @@ from evenstep.data.cache_keys import encoder_key, key_for, linked_files
 from evenstep.data.examples import Examples, encode_rows
 from evenstep.data.global_batches import GlobalBatch, global_batches, up_to
 from evenstep.data.originals import Originals, find_originals
-from evenstep.data.overlap import as_hashes, count_seen, hold_out, input_key
+from evenstep.data.overlap import as_hashes, count_seen, hash_inputs, hold_out, input_key, load_inputs
 from evenstep.data.sources import Role, make_source, refuse_idle_reading_flags
 from evenstep.data.stream import Stream, rows_digest
 from evenstep.distributed.gathering import from_everyone, on_main
 from evenstep.errors import UserError
 from evenstep.readers import Reader, Row, Source, locate_row, read_rows, signature
-from evenstep.storage import digest, written_aside
+from evenstep.storage import digest
 from evenstep.tasks.base import Task, metric
 from evenstep.tasks.shared.overriding import overrides
 
 logger = logging.getLogger(__name__)
-
-INPUTS_FILE = "training_inputs.npy"
 
 
 @dataclass(frozen=True)
@@ -65,7 +63,8 @@ class Rows:
         rows = self.rows[indices] if isinstance(self.rows, Stored) else [self.rows[i] for i in indices]
         which = digest(self.digest, indices.astype("<i8"))
         exact, loose = (None if one is None else one[indices] for one in (self.inputs, self.loose_inputs))
-        return Rows(rows, which, True, self.key and digest(self.key, which), exact, loose)
+        key = self.key and digest(self.key, which)
+        return Rows(rows, which, has_gaps=True, key=key, inputs=exact, loose_inputs=loose)
 
 
 @dataclass(frozen=True)
@@ -99,9 +98,11 @@ def load_rows(task: Task, source: Source) -> Rows:
     if source.streaming:
         block = Stream(task, source).first_block()
         size = Path(source.path).stat().st_size if Path(source.path).is_file() else None
-        exact, loose = as_hashes([input_key(task.input_of(row)) for row in block])
+        exact, loose = hash_inputs(task, block)
         columns = {} if overrides(task, "read") else read_rows(source, task.layouts).columns
-        rows = Rows(block, digest(rows_digest(block), size), False, None, exact, loose, columns)
+        rows = Rows(
+            block, digest(rows_digest(block), size), inputs=exact, loose_inputs=loose, columns=columns
+        )
     else:
         rows = read_through_cache(task, source)
     if not rows.rows:
@@ -195,21 +196,6 @@ def load_eval_split(task: Task, accelerator: Accelerator) -> Split:
         raise UserError("There is nothing to evaluate on: give --eval_data.")
     refuse_different_data(accelerator, rows)
     return to_evaluate(task, rows, source, trained, accelerator)
-
-
-def save_inputs(run: Path, train: Split) -> None:
-    """So that eval.py can count the rows that were trained on, without the training data."""
-    if train.inputs is not None:
-        with written_aside(run / INPUTS_FILE) as partial, partial.open("wb") as file:
-            np.save(file, np.unique(train.inputs))
-
-
-def load_inputs(model: Path) -> np.ndarray | None:
-    file = (model.parent if model.name == "model" else model) / INPUTS_FILE
-    try:
-        return np.load(file) if file.is_file() else None
-    except (ValueError, EOFError) as error:
-        raise UserError(f"{file} is damaged ({error}). Delete it: only seen_in_training needs it.") from error
 
 
 def to_evaluate(

@@ -10,7 +10,7 @@ import numpy as np
 from evenstep.data.cache import Entry, collecting_messages
 from evenstep.data.examples import Examples, encode_rows
 from evenstep.data.global_batches import GlobalBatch, shuffled
-from evenstep.data.overlap import as_hashes, input_key
+from evenstep.data.overlap import hash_inputs
 from evenstep.errors import UserError
 from evenstep.readers import Reader, Row, Source, read_rows
 from evenstep.storage import digest
@@ -77,8 +77,8 @@ class Stream:
                 )
             kept = [row for index, row in enumerate(rows) if number or index not in self.held_out]
             if self.held_inputs is not None and kept:
-                inputs: Any = as_hashes([input_key(self.task.input_of(row)) for row in kept])[1]
-                kept = list(compress(kept, np.isin(inputs, self.held_inputs, invert=True)))
+                _, loose = hash_inputs(self.task, kept)
+                kept = list(compress(kept, np.isin(loose, self.held_inputs, invert=True)))
             examples = Examples.of(encode_rows(kept, self.task)).with_targets()
             order = shuffled(len(examples), self.task.config.seed, epoch, number)
             for offset in range(start["offset"] if start else 0, len(order)):

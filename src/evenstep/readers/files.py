@@ -112,7 +112,8 @@ def files_named(name: str) -> list[Path]:
 def without_evaluation(files: list[Path], source: Source) -> list[Path]:
     if not (theirs := set(map(Path, source.without))):
         return files
-    kept = [file for file in files if theirs.isdisjoint([file.resolve(), *file.resolve().parents])]
+    places = zip(files, map(Path.resolve, files))
+    kept = [file for file, place in places if theirs.isdisjoint([place, *place.parents])]
     if files and not kept:
         raise UserError(f"{source.path} has no file that --eval_data doesn't name too. Give it others.")
     if len(kept) < len(files):

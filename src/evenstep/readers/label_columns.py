@@ -128,7 +128,8 @@ def refuse_unclear_numbers(tally: Tally, numbers: dict[str, float], marks: str) 
 
 
 def refuse_other_numbers(tally: Tally, numbers: dict[str, float], marks: str) -> None:
-    for label in (label for label in tally.counts if label not in numbers):
+    if others := [label for label in tally.counts if label not in numbers]:
+        label = others[0]
         raise tally.refusal(
             label,
             f"is not a number, and this is a regression. Correct it, leave it out with "
@@ -172,7 +173,8 @@ def commonest_spellings(tally: Tally, source: Source) -> list[str]:
     words = [
         name for name in names if name not in numeric and not (CODE.fullmatch(name) or GRADE.fullmatch(name))
     ]
-    for word in words if 2 * sum(counts[label] for label in numeric) >= counts.total() else ():
+    if words and 2 * sum(counts[label] for label in numeric) >= counts.total():
+        word = words[0]
         raise tally.refusal(
             word,
             f"is a text among numbers. Correct it, leave it out with --ignore_labels "

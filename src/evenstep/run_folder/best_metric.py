@@ -32,7 +32,7 @@ def check_best_metric(task: Task, evaluate: Callable[[], dict[str, float]]) -> N
     is_known = name == "loss" or name in ONE_SCORE & {*task.metrics, *(config.metrics or ())}
     if not is_known and name not in (metrics := evaluate()):
         raise UserError(f"--metric_for_best_model must be one of {', '.join(metrics)}, not {name}.")
-    prefers_greater(config)
+    prefers_greater(config)  # which refuses a name of unknown direction: better now than after training
 
 
 def metric_name(config: Config) -> str:

@@ -17,7 +17,8 @@ from torch.optim import Optimizer
 from evenstep import storage
 from evenstep.config import Config
 from evenstep.data.global_batches import GlobalBatch
-from evenstep.data.splits import Split, save_inputs
+from evenstep.data.overlap import save_inputs
+from evenstep.data.splits import Split
 from evenstep.distributed.backend import Backend
 from evenstep.distributed.gathering import on_main
 from evenstep.distributed.pickles import unpickle
@@ -73,7 +74,7 @@ class RunFolder:
         backend: Backend,
     ) -> None:
         self.task, self.config, self.accelerator = task, task.config, backend.accelerator
-        self.train = train
+        self.training_inputs = train.inputs
         self.summary: Summary = {
             "format": storage.FORMAT,
             "finished": False,
@@ -134,7 +135,7 @@ class RunFolder:
         elif config.resume:
             logger.info(f"No checkpoint in {folder}: starting from the beginning.")
         self._write_summary(self.summary)
-        save_inputs(folder, self.train)
+        save_inputs(folder, self.training_inputs)
         step = found["progress"]["step"] if found else 0
         self.log = Log(folder, self.summary["id"], step, config, self.accelerator)
         self.to_close.callback(self.log.close)

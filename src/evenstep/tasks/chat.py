@@ -106,12 +106,8 @@ class Chat(GeneratingTask):
         return row["messages"], row.get("tools")
 
     def encode(self, row: Row) -> Example | list[Example]:
-        for message in row["messages"] if not self.config.older_run else ():
-            if message["role"] not in ROLES and message.get("weight") != 0:
-                raise UserError(
-                    f"{locate_row(row)}: the role {listing([message['role']])} is none of {listing(ROLES)}. "
-                    'Call it `assistant` if its turns are to be learned, or else give them "weight": 0.'
-                )
+        if not self.config.older_run:
+            refuse_unknown_roles(row)
         answer = [row.get("answer", {"role": "assistant", "content": row["label"]})] if "label" in row else []
         kept = self.max_length
         try:
@@ -179,6 +175,15 @@ class Chat(GeneratingTask):
 
     def describe(self, row: Row) -> str:
         return "\n".join(f"{message['role']}: {message['content']}" for message in row["messages"])
+
+
+def refuse_unknown_roles(row: Row) -> None:
+    for message in row["messages"]:
+        if message["role"] not in ROLES and message.get("weight") != 0:
+            raise UserError(
+                f"{locate_row(row)}: the role {listing([message['role']])} is none of {listing(ROLES)}. "
+                'Call it `assistant` if its turns are to be learned, or else give them "weight": 0.'
+            )
 
 
 def windows(is_target: list[bool], size: int) -> list[tuple[int, int, int]]:

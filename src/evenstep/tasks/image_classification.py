@@ -139,7 +139,11 @@ class ImageClassification(Pretrained):
         return self.classes.of_row(row)
 
     def describe(self, row: Row) -> str:
-        return "/".join(Path(place_of(row)).parts[-2 if isinstance(row["image"], Path) else -1 :])
+        return (
+            "/".join(row["image"].parts[-2:])
+            if isinstance(row["image"], Path)
+            else Path(locate_row(row)).name
+        )
 
     def show(self, data: Data) -> str:
         shape = tuple(self.load(data, None)["inputs"].shape)

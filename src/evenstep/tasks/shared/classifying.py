@@ -74,9 +74,9 @@ def fit_classes(rows: Sequence[Row], config: Config, model_config: Any) -> dict[
 def guess_problem(
     seen: list[Any], widths: set[int | None], columns_of_values: bool, model_config: Any
 ) -> str:
-    all_numbers = not any(isinstance(label, str) for label in seen)
     if any(isinstance(label, float) for label in seen):
         return REGRESSION
+    all_numbers = not any(isinstance(label, str) for label in seen)
     if all_numbers and (columns_of_values or trained_labels(model_config, REGRESSION)):
         return REGRESSION
     return SINGLE if widths == {None} else MULTI

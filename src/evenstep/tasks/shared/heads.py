@@ -77,9 +77,11 @@ def scale_head(model: Any, mean: list[float], std: list[float], is_trained: bool
         weight = layer.weight / scale[:, None]
         bias = (layer.bias - shift) / scale if layer.bias is not None else shift
         fits = 0.02 < weight.norm(dim=1).min() <= weight.norm(dim=1).max() < 50 and bias.abs().max() < 10
-        layer.weight.copy_(weight) if fits else layer.reset_parameters()
-        if fits and layer.bias is not None:
-            layer.bias.copy_(bias)
+        if fits:
+            for own, scaled in zip(layer.parameters(), (weight, bias)):
+                own.copy_(scaled)
+        else:
+            layer.reset_parameters()
     layer.register_buffer("target_shift", shift, persistent=False)
     layer.register_buffer("target_scale", scale, persistent=False)
     layer.register_forward_hook(in_file_units)
