@@ -405,11 +405,17 @@ def mistake_in_step(step, process):
 
 @hook
 def freeze_worker_in_batch(number):
-    """By itself. Stopped from outside, it might hold one of torch's locks, which a task's code never does."""
+    """By itself. Stopped from outside, it might hold one of torch's locks, which a task's code never does.
+
+    It waits for the step before to begin: a thread sends the batches, and would freeze with one unsent.
+    """
     plain, made = Collator.__getitem__, itertools.count(1)
+    arrived, say_so = os.pipe()
+    before_step(lambda step, _: step == number - 1 and os.write(say_so, b"."))
 
     def make(collator, planned):
         if torch.utils.data.get_worker_info() and next(made) == number:
+            os.read(arrived, 1)
             signal.raise_signal(signal.SIGSTOP)
         return plain(collator, planned)
 
