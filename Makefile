@@ -4,7 +4,7 @@ BIN := .venv/bin
 XLA_VENV ?= $(HOME)/.cache/evenstep/xla-venv
 XLA_NEWEST := $(XLA_VENV)-newest
 
-.PHONY: install install-xla train test test-answers test-gpu test-xla lint docs
+.PHONY: install install-xla train test test-all test-answers test-gpu test-xla lint docs
 
 install: .venv/installed
 
@@ -16,18 +16,22 @@ install: .venv/installed
 train: install  # make train ARGS="--config recipes/chat.yaml"
 	$(BIN)/accelerate launch train.py $(ARGS)
 
-# In the order of their names, or the files with a few long tests would come last, on one core.
+# Yours: the tests that lie directly in tests/.
 test: install
+	$(BIN)/pytest -n 2 tests --ignore tests/engine --ignore tests/upstream $(ARGS)
+
+# In the order of their names. Otherwise the files with a few long tests would come last, on one core.
+test-all: install
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-answers: install
-	$(BIN)/pytest -m answers tests/test_answers.py $(ARGS)
+	$(BIN)/pytest -m answers tests/engine/test_answers.py $(ARGS)
 
 # It installs nothing: it takes .venv if that exists, and otherwise the Python that is at hand.
 ON ?= cuda
 test-gpu:
 	PATH="$(CURDIR)/$(BIN):$$PATH" PYTHONPATH="$(CURDIR)/src:$$PYTHONPATH" \
-		$(PYTHON) -m pytest tests/gpu --on $(ON) $(ARGS)
+		$(PYTHON) -m pytest tests/engine/gpu --on $(ON) $(ARGS)
 
 $(XLA_VENV)/installed: pyproject.toml constraints-xla.txt
 	$(PYTHON) -m venv $(XLA_VENV)
@@ -50,9 +54,10 @@ ON_XLA := PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 PYTHONPATH=$(CURDIR)/src
 ON_XLA += XLA_FLAGS="--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
 test-xla: install-xla
 	$(ON_XLA) $(XLA_VENV)/bin/python -m pytest -n 2 --dist worksteal \
-		tests/xla tests/test_flags.py tests/fast tests/distributed/test_fsdp.py \
-		tests/tasks/test_generating.py tests/tasks/test_saved_models.py::test_an_adapter_keeps_batch_norms_statistics $(ARGS)
-	$(ON_XLA) $(XLA_NEWEST)/bin/python -m pytest -n 2 tests/xla -k "every_task or default_job" $(ARGS)
+		tests/engine/xla tests/engine/test_flags.py tests/engine/fast tests/engine/distributed/test_fsdp.py \
+		tests/engine/tasks/test_generating.py \
+		tests/engine/tasks/test_saved_models.py::test_an_adapter_keeps_batch_norms_statistics $(ARGS)
+	$(ON_XLA) $(XLA_NEWEST)/bin/python -m pytest -n 2 tests/engine/xla -k "every_task or default_job" $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -18,14 +18,14 @@ from unittest import mock
 from accelerate import Accelerator
 
 from benchmarks.workloads import WARM_UP, WORKLOADS
+from evenstep.bases.fast.probing import Unfit
 from evenstep.config import Config
-from evenstep.data.micro_batches import Loader
-from evenstep.data.splits import load_splits
-from evenstep.distributed.backend import Backend
-from evenstep.distributed.launching import Launch
-from evenstep.fast.probing import Unfit
-from evenstep.module import build_module
-from evenstep.tasks import make_task
+from evenstep.engine.batching.loader import Loader
+from evenstep.engine.data.splits import load_splits
+from evenstep.engine.distributed.backend import Backend
+from evenstep.engine.distributed.launching import Launch
+from evenstep.engine.model.building import build_module
+from evenstep.engine.model.making import make_task
 from train import make_optimizer, make_scheduler, train_step
 
 
@@ -35,25 +35,25 @@ def unfit(*args: Any, **kwargs: Any) -> None:
 
 # The fast path, a workload, and the name and value that switch it off.
 TRIALS: list[tuple[str, str, str, Any]] = [
-    ("Packing", "sst2", "tasks.shared.text.probe_packing", unfit),
-    ("First tokens only", "sst2", "tasks.text_classification.probe_first_token", unfit),
-    ("Attention by example", "lora", "fast.packing.LONG_ENOUGH_TO_SPLIT", math.inf),
-    ("The chunked LM head", "wikitext", "tasks.shared.next_token.probe_head", unfit),
-    ("GELU in one kernel", "wikitext", "tasks.shared.text.replace_gelus", lambda model, on_cpu: None),
+    ("Packing", "sst2", "bases.fast.paths.probe_packing", unfit),
+    ("First tokens only", "sst2", "bases.fast.paths.probe_first_token", unfit),
+    ("Attention by example", "lora", "bases.fast.packing.LONG_ENOUGH_TO_SPLIT", math.inf),
+    ("The chunked LM head", "wikitext", "bases.fast.paths.probe_head", unfit),
+    ("GELU in one kernel", "wikitext", "bases.fast.paths.replace_gelus", lambda model, on_cpu: None),
 ]
 
 
 def step_seconds(config: Config, backend: Backend) -> Iterator[float]:
     task, accelerator = make_task(config), backend.accelerator
-    split, _ = load_splits(task, accelerator)
-    module = build_module(task, backend, split, None)
+    split, _ = load_splits(task, config, accelerator)
+    module = build_module(task, config, backend, split, None)
     model, optimizer = accelerator.prepare(module, make_optimizer(module, config, backend))
     scheduler = make_scheduler(optimizer, config, config.max_steps)
-    loader = Loader(task, module, split, backend, training=True)
-    with closing(loader.shares(split.batches(config, 0, None))) as shares:
-        for done, share in enumerate(shares):
+    loader = Loader(module, config, split, backend)
+    with closing(loader.local_batches(split.batches(config, 0, None))) as batches:
+        for batch in batches:
             began = time.perf_counter()
-            train_step(model, optimizer, scheduler, share, done, accelerator, backend)
+            train_step(model, optimizer, scheduler, batch, config, accelerator, backend)
             yield time.perf_counter() - began
 
 

@@ -23,7 +23,7 @@ from torch_xla.debug import metrics
 
 import train
 from benchmarks.workloads import WORKLOADS
-from evenstep.data import limits
+from evenstep.engine.batching import limits
 
 STEPS = 200
 JOBS: dict[str, tuple[str, dict[str, Any]]] = {

@@ -19,8 +19,8 @@ import psutil
 import transformers
 
 from evenstep.config import Config
-from evenstep.data.splits import load_splits
-from evenstep.tasks import make_task
+from evenstep.engine.data.splits import load_splits
+from evenstep.engine.model.making import make_task
 from tests.support.launch import ROOT, Group
 
 MODEL = "google/bert_uncased_L-2_H-128_A-2"
@@ -34,7 +34,7 @@ def own_memory() -> int:
 
 def measure(path: Path) -> None:
     datasets.config.HF_DATASETS_CACHE = path.parent
-    task = make_task(Config("text-classification", train_data=str(path), model=MODEL))
+    task = make_task(config := Config("text-classification", train_data=str(path), model=MODEL))
     assert task.max_length  # loads the tokenizer, which isn't part of the measurement
     peak = before = own_memory()
 
@@ -48,7 +48,7 @@ def measure(path: Path) -> None:
     seconds = []
     for _ in ("first", "cached"):
         began = time.perf_counter()
-        load_splits(task)
+        load_splits(task, config)
         seconds.append(time.perf_counter() - began)
     print(seconds[0], seconds[1], (peak - before) / 1e6)
 

@@ -13,9 +13,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from evenstep.fast.host import usable_cores
-from evenstep.module import TaskModule
-from evenstep.planning import Planner
+from evenstep.engine.batching.planning import Planner
+from evenstep.engine.model.module import TaskModule
+from evenstep.lib.host import usable_cores
 from tests.support.faults import rank
 from tests.support.launch import train
 

@@ -37,7 +37,7 @@ def many_labels(folder: Path, rng: random.Random) -> list:
 
 def long_log(folder: Path, rng: random.Random) -> list:
     """The last step of a run that has logged 100,000. The log and the step count are made up."""
-    from evenstep.run_folder.checkpoints import checksum_of
+    from evenstep.engine.run_folder.checkpoints import checksum_of
 
     flags, run, steps = at_rest(folder, rng), folder / "run", 100_000
     shell(sys.executable, "train.py", *JOB, *flags, "--output_dir", run).ok()

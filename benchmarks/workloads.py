@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from evenstep.bases.fast.probing import stack_of
+from evenstep.bases.next_token import targets_of
 from evenstep.config import Config
-from evenstep.data.examples import Examples
-from evenstep.data.global_batches import shuffled
-from evenstep.data.sources import make_source
-from evenstep.data.splits import Split, encode, load_rows
-from evenstep.fast.probing import stack_of
-from evenstep.tasks import make_task
-from evenstep.tasks.base import Conditions, Task
-from evenstep.tasks.shared.next_token import targets_of
+from evenstep.engine.data.examples import Examples
+from evenstep.engine.data.global_batches import shuffled
+from evenstep.engine.data.sources import make_source
+from evenstep.engine.data.splits import Split, encode, load_rows
+from evenstep.engine.model.making import make_task
+from evenstep.lib.extensions import Conditions
 
 WARM_UP = 2  # steps; the optimizer's state is made in the first, and memory peaks only after it
 BATCHES_SORTED = 50  # at once, by Trainer's group_by_length on a long run
@@ -63,9 +63,9 @@ def write_inputs(workload: Workload, data: Path, folder: Path, scale: int) -> di
     """rows.jsonl for evenstep, and job.json, already encoded, for with_trainer.py."""
     config = Config(train_data=str(data / workload.file), **workload.flags)
     task = make_task(config)
-    rows = load_rows(task, make_source(task, "train"))
-    task.surveyed = task.state = task.survey(rows.rows) if workload.steps else {}
-    split = encode(task, rows.take(np.arange(workload.rows or len(rows.rows))), "train")
+    rows = load_rows(task, config, make_source(task, config, "train"))
+    task.state = task.survey(rows.rows) if workload.steps else {}
+    split = encode(task, config, rows.take(np.arange(workload.rows or len(rows.rows))), "train")
     if workload.steps:
         warm_up, grouped = choose_examples(split, config.batch_size, workload.steps * scale)
         timed = grouped[shuffled(len(grouped), 1)]
@@ -98,16 +98,16 @@ def for_trainer(data: dict[str, Any]) -> dict[str, Any]:
     return {"input_ids": ids, "labels": labels}
 
 
-def multiplications(task: Task, examples: Examples) -> int:
+def multiplications(task: Any, examples: Examples) -> int:
     """Of a forward pass that computes only what the loss needs. Attention is left out."""
     model: Any = task.build_model().eval()
-    task.speed_up(model, Conditions(on_cpu=True))
+    paths = task.speed_up(model, Conditions(True, lambda: examples.data[0]))
     in_layers = sum(
         w.numel() for name, w in model.named_parameters() if w.ndim == 2 and re.search(r"\.\d+\.", name)
     )
-    if hasattr(task, "first_token_linears"):
+    if task.may_skip_tokens:
         at_targets = sum(
-            stack_of(model).get_parameter(f"{n}.weight").numel() for n in task.first_token_linears
+            stack_of(model).get_parameter(f"{n}.weight").numel() for n in paths.first_token_linears
         )
         in_layers -= at_targets
     else:

@@ -4,8 +4,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
+from evenstep.cli.task_classes import BUILT_IN_TASKS, built_in_class, options_of
 from evenstep.config import GROUPS, about
-from evenstep.tasks import BUILT_IN_TASKS, built_in_options
 
 INTRODUCTION = """# Flags
 
@@ -35,7 +35,7 @@ def section(title: str, group: Any) -> str:
 
 def flag_sections() -> list[str]:
     groups = {group.__name__.removesuffix("Flags"): group for group in GROUPS}
-    groups |= {f"Options of {task}": built_in_options(task) for task in BUILT_IN_TASKS}
+    groups |= {f"Options of {task}": options_of(built_in_class(task)) for task in BUILT_IN_TASKS}
     return [INTRODUCTION, *(section(title, group) for title, group in groups.items() if fields(group))]
 
 

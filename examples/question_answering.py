@@ -30,7 +30,7 @@ class QuestionAnswering(TextTask):
         (Column("paragraphs", kind="raw"),),
         (Column("question", flag="text_column"), Column("context", flag="text_pair_column"), ANSWERS, START),
     )
-    rows_version, abstains = 2, False
+    abstains = False
     sample = "sample:questions.json"
     default_model = "sentence-transformers/all-MiniLM-L6-v2"
     auto_class, lora_task_type, report_kind = "AutoModelForQuestionAnswering", "QUESTION_ANS", "text"

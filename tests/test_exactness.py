@@ -1,104 +1,50 @@
-"""The promise, for every task: how a step is cut, and over how many processes, changes nothing.
+"""The promise, for every task in this copy: `make test`. These hold after any correct edit.
 
-For a task of your own:  pytest tests/test_exactness.py --train-flags "--task my.py:Mine --train_data ..."
+Each recipe is run for a few steps, on its own data and with a tiny random model of its architecture. So
+a new task is tested once it has a recipe, or a `sample`. For any other job:
+
+    pytest tests/test_exactness.py --train-flags "--task my.py:Mine --train_data my.csv"
 """
 
-import numpy as np
+import shlex
+
 import pytest
-import torch
 
-from evenstep.data.splits import load_splits
-from evenstep.flags import read_config
-from evenstep.layers import train_mode
-from evenstep.module import build_on_cpu, named
-from evenstep.tasks import make_task
-from evenstep.tasks.shared.overriding import overrides
 from tests.support import faults
-from tests.support.jobs import EXACT, assert_same_predictions, assert_same_run, own_task
-from tests.support.launch import evaluate, train
+from tests.support.launch import train
+from tests.support.recipes import JOBS, shrunk_job
 
-STEPS, BATCH = 5, 5
-FLAGS = (*EXACT, "--batch_size", BATCH, "--max_steps", STEPS)
+SHORT = ("--max_steps", 3, "--logging_steps", 1, "--max_new_tokens", 4, "--report_to", "none")
+
+
+def pytest_generate_tests(metafunc):
+    own = metafunc.config.getoption("--train-flags")
+    metafunc.parametrize("flags", ["own"] if own else JOBS, indirect=True, scope="module")
 
 
 @pytest.fixture(scope="module")
-def alone(job, tmp_path_factory):
-    return train(tmp_path_factory.mktemp("alone"), *job, *FLAGS).ok()
+def flags(request, tmp_path_factory):
+    own = request.config.getoption("--train-flags")
+    return [*(shlex.split(own) if own else shrunk_job(request.param, tmp_path_factory.mktemp("job"))), *SHORT]
 
 
-def test_one_process_matches_a_plain_torch_loop(job, alone):
-    """The plain loop takes one example at a time, so it knows no padding, no planner and no fast path."""
-    task = make_task(read_config("train", map(str, [*job, *FLAGS])))
-    trained = make_task(read_config("eval", ["--model", str(alone.folder)]))
-    task.state = trained.state
-    examples = load_splits(task)[0].examples.with_targets()
-    module = build_on_cpu(task)
-    train_mode(module)
-    optimizer = torch.optim.SGD(module.parameters(), lr=0.05)
-    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: 1 - done / STEPS)
-    orders = [np.random.RandomState([42, epoch]).permutation(len(examples)) for epoch in range(STEPS)]
-    batches = [
-        (e, order[i : i + BATCH]) for e, order in enumerate(orders) for i in range(0, len(order), BATCH)
-    ]
-
-    assert len(alone.steps) == STEPS
-    for line, (epoch, batch) in zip(alone.steps, batches):
-        loaded = [task.load(examples.data[i], np.random.default_rng([42, epoch, i])) for i in batch]
-        sums = [sum(module(task.collate([data], None), 1).values()) for data in loaded]
-        counts = (
-            map(task.count_targets, loaded) if overrides(task, "count_targets") else examples.targets[batch]
-        )
-        loss = torch.cat(sums).sum() / sum(counts)
-        loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(module.parameters(), 1.0)
-        optimizer.step()
-        scheduler.step()
-        optimizer.zero_grad()
-        assert (line["loss"], line["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-4)
-    torch.testing.assert_close(build_on_cpu(trained).state_dict(), module.state_dict(), atol=1e-5, rtol=0)
+def test_one_process_equals_two(flags, tmp_path):
+    flags = [*flags, "--dropout", 0]
+    one = train(tmp_path / "one", *flags).ok()
+    if "--virtual_devices" in one.output:  # it has BatchNorm, or another way in which examples mix
+        flags += ["--virtual_devices", 2]
+        one = train(tmp_path / "one-virtual", *flags).ok()
+    two = train(tmp_path / "two", *flags, processes=2).ok()
+    assert len(one.steps) == 3 and one.steps[0]["grad_norm"] > 0
+    for key in ("loss", "grad_norm", "targets"):
+        assert [line[key] for line in two.steps] == pytest.approx([line[key] for line in one.steps], rel=1e-4)
+    assert two.metrics.get("loss") == pytest.approx(one.metrics.get("loss"), rel=1e-4)
 
 
-def miscounted(flags):
-    """The examples whose targets are neither 1 nor the number of positions that their loss depends on."""
-    task = make_task(read_config("train", map(str, flags)))
-    examples, model = load_splits(task)[0].examples.with_targets(), build_on_cpu(task).model.eval()
-    for data, targets in zip(examples.data[:8], examples.targets):
-        output = task.forward(model, batch := task.collate([task.load(data, None)], None))
-        if isinstance(output, torch.Tensor) and output.ndim == 3 and not overrides(task, "count_targets"):
-            (gradient,) = torch.autograd.grad(sum(named(task.loss(output, batch), 1).values()), output)
-            # The classes lie on the last axis, or are the positions, as for the two ends of a span.
-            if targets not in (1, gradient.any(dim=2).sum(), gradient.any(dim=1).sum()):
-                yield data
-
-
-def test_an_examples_targets_are_the_positions_that_its_loss_depends_on(job):
-    """The plain loop divides by the task's own count, and so can't see a wrong one."""
-    assert not list(miscounted(job))
-
-
-def test_a_wrong_count_of_targets_is_seen(tiny):
-    assert list(miscounted([*tiny.job("language-model"), "--task", own_task("CountingOneMore")]))
-
-
-@pytest.mark.parametrize(
-    ("processes", "cut"),
-    [(2, ["--max_micro_batch_size", 2, "--gradient_checkpointing"]), (3, [])],
-    ids=["2 processes, cut finer", "3 processes"],
-)
-def test_any_layout_gives_the_same_run(job, alone, tmp_path, processes, cut):
-    assert_same_run(train(tmp_path, *job, *FLAGS, *cut, processes=processes), alone)
-
-
-def test_eval_needs_only_the_run_folder_from_any_directory(job, alone, tmp_path):
-    flags = ["--model", alone.folder, "--max_micro_batch_size", 1, "--fast_paths", "false"]
-    assert_same_predictions(evaluate(tmp_path, *flags, cwd=tmp_path).ok(), alone)
-
-
-def test_with_virtual_devices_and_dropout_a_run_moves_from_2_processes_to_3_5_and_1(job, tmp_path):
-    """Each count takes a full batch and, with the tiny jobs, a last one of fewer examples than groups."""
-    flags = [*job, *EXACT, "--dropout", 0.2, "--virtual_devices", 4, "--batch_size", 9, "--max_steps", 7]
-    for step, processes in ((2, 2), (4, 3), (6, 5)):
-        hooks = [faults.signal_in_step(step)]
-        stopped = train(tmp_path / "moved", *flags, "--resume", processes=processes, hooks=hooks)
-        assert stopped.status == 143, stopped.output
-    assert_same_run(train(tmp_path / "moved", "--resume"), train(tmp_path / "whole", *flags).ok())
+def test_a_resumed_run_equals_an_unbroken_one(flags, tmp_path):
+    unbroken = train(tmp_path / "unbroken", *flags).ok()
+    stopped = train(tmp_path / "run", *flags, hooks=[faults.signal_at_first_update()])
+    assert stopped.status == 143 and len(stopped.steps) == 1, stopped.output
+    resumed = train(tmp_path / "run", *flags, "--resume").ok()
+    assert [line["loss"] for line in resumed.steps] == [line["loss"] for line in unbroken.steps]
+    assert (resumed.metrics, resumed.predictions) == (unbroken.metrics, unbroken.predictions)

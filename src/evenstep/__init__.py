@@ -7,6 +7,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from evenstep.lib import source_code  # noqa: F401 (it takes the digests of the code as it is now)
+
 __version__ = "0.1.0"
 __all__ = ["Column", "DatasetTask", "Example", "Row", "Source", "Task", "UserError", "gather_mean", "option"]
 
@@ -15,22 +17,22 @@ if not Path(__file__).with_name("train.py").exists():
     __path__.append(str(Path(__file__).parents[2]))
 
 if TYPE_CHECKING:
+    from evenstep.bases.dataset_task import DatasetTask
     from evenstep.config import option
-    from evenstep.distributed.gathering import gather_mean
-    from evenstep.errors import UserError
-    from evenstep.readers import Column, Row, Source
-    from evenstep.tasks.base import Example, Task
-    from evenstep.tasks.shared.dataset_task import DatasetTask
+    from evenstep.engine.distributed.gathering import gather_mean
+    from evenstep.lib.errors import UserError
+    from evenstep.lib.readers import Column, Row, Source
+    from evenstep.task import Example, Task
 
 _HOMES = {
-    "Column": "readers",
-    "DatasetTask": "tasks.shared.dataset_task",
-    "Example": "tasks.base",
-    "Row": "readers",
-    "Source": "readers",
-    "Task": "tasks.base",
-    "UserError": "errors",
-    "gather_mean": "distributed.gathering",
+    "Column": "lib.readers",
+    "DatasetTask": "bases.dataset_task",
+    "Example": "task",
+    "Row": "lib.readers",
+    "Source": "lib.readers",
+    "Task": "task",
+    "UserError": "lib.errors",
+    "gather_mean": "engine.distributed.gathering",
     "option": "config",
 }
 

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import Field, dataclass, field, fields
 from typing import Any, Literal, NamedTuple
 
+from evenstep.lib.context import Context
+
 Affects = Literal["rows", "examples", "training", "length", "scores", "speed", "output"]
 """What a flag changes. That decides how the cache, --resume and eval.py treat it:
 
@@ -27,7 +29,6 @@ class About(NamedTuple):
     affects: Affects = "examples"  # the default is always safe
     in_eval: bool = True  # whether eval.py has the flag too
     with_model: bool | None = None  # whether model/ remembers the value; unset, it does for a task's option
-    gives_way: bool = False  # to a task's option of the same name, which may be older than the flag
 
 
 def option(default: Any, help: str, **details: Any) -> Any:
@@ -58,10 +59,9 @@ class JobFlags:
         "The branch, tag or commit of a model on the Hub. Unset: main.",
         affects="training",
         in_eval=True,
-        gives_way=True,
     )
     trust_remote_code: bool = option(
-        False, "Run the code that comes with the model.", affects="output", in_eval=True, gives_way=True
+        False, "Run the code that comes with the model.", affects="output", in_eval=True
     )
     output_dir: str | None = option(
         None, "The run folder. Unset: a new folder under runs/.", affects="output", in_eval=True
@@ -98,10 +98,10 @@ class DataFlags:
     )
     labels: list[str] | None = option(None, "The classes, in order. Unset: from the data or the model.")
     ignore_labels: list[str] | None = option(
-        None, "Placeholders for a missing label, such as NA or -1.", with_model=True, gives_way=True
+        None, "Placeholders for a missing label, such as NA or -1.", with_model=True
     )
     ignore_columns: list[str] | None = option(
-        None, "Columns beside a conversation that the model needn't see.", affects="rows", gives_way=True
+        None, "Columns beside a conversation that the model needn't see.", affects="rows"
     )
     problem_type: (
         Literal["single_label_classification", "multi_label_classification", "regression"] | None
@@ -128,7 +128,7 @@ class ReadingFlags:
         None, "csv: quotes wrap cells. none: quotes are text.", affects="rows"
     )
     header: bool | None = option(None, "Whether a table's first row names its columns.", affects="rows")
-    skip_rows: int | None = option(None, "Lines to pass over at the top of a table.", least=0, affects="rows")
+    skip_rows: int | None = option(None, "Lines to skip at the top of a table.", least=0, affects="rows")
     sheet: str | None = option(None, "The sheet of an .xlsx file.", affects="rows")
     dataset_config: str | None = option(None, "The configuration of a Hub data set.", affects="rows")
     train_split: str | None = option(None, "The split of --train_data, where it has several.", affects="rows")
@@ -147,14 +147,12 @@ class OptimizingFlags:
     learning_rate: float = option(5e-5, "The peak learning rate.", least=0, affects="training")
     optim: Literal["adamw", "sgd"] = option("adamw", "The optimizer.", affects="training")
     adam_beta1: float = option(
-        0.9, "AdamW's decay of the mean gradient.", least=0, below=1, affects="training", gives_way=True
+        0.9, "AdamW's decay of the mean gradient.", least=0, below=1, affects="training"
     )
     adam_beta2: float = option(
-        0.999, "AdamW's decay of the mean square.", least=0, below=1, affects="training", gives_way=True
+        0.999, "AdamW's decay of the mean square.", least=0, below=1, affects="training"
     )
-    adam_epsilon: float = option(
-        1e-8, "What AdamW adds to its denominator.", least=0, affects="training", gives_way=True
-    )
+    adam_epsilon: float = option(1e-8, "What AdamW adds to its denominator.", least=0, affects="training")
     weight_decay: float = option(
         0.0, "Applies to matrices, not to biases and norms.", least=0, affects="training"
     )
@@ -172,17 +170,13 @@ class OptimizingFlags:
     )
     virtual_devices: int | None = option(
         None,
-        "Always cut a step into this many groups, so that dropout and BatchNorm don't depend on the devices.",
+        "Split each step as for this many devices. Then dropout and BatchNorm ignore the real number.",
         least=1,
         affects="training",
         in_eval=True,
-        gives_way=True,
     )
     freeze: list[str] | None = option(
-        None,
-        "Don't train parameters whose names start with one of these.",
-        affects="training",
-        gives_way=True,
+        None, "Don't train parameters whose names start with one of these.", affects="training"
     )
     lora: bool = option(False, "Train low-rank adapters instead of all weights.", affects="training")
     lora_r: int = option(8, "The adapters' rank.", least=1, affects="training")
@@ -213,12 +207,11 @@ class GeneratingFlags:
         "Changes to the model's own generation config, such as min_length=0.",
         affects="scores",
         with_model=True,
-        gives_way=True,
     )
     source_lang: str | None = option(
-        None, "The sources' language code, for a multilingual model.", with_model=True, gives_way=True
+        None, "The sources' language code, for a multilingual model.", with_model=True
     )
-    target_lang: str | None = option(None, "The targets' language code.", with_model=True, gives_way=True)
+    target_lang: str | None = option(None, "The targets' language code.", with_model=True)
 
 
 @dataclass
@@ -238,7 +231,6 @@ class RunningFlags:
         "When to evaluate, besides at the end. Unset: by --eval_steps, or each epoch if the best is kept.",
         affects="scores",
         in_eval=False,
-        gives_way=True,
     )
     save_steps: int | None = option(None, "Steps between checkpoints.", least=1, affects="output")
     save_minutes: float = option(10, "Minutes between checkpoints; 0 for never.", least=0, affects="output")
@@ -292,34 +284,9 @@ SHARED_FLAGS = {flag.name: about(flag) for group in GROUPS for flag in fields(gr
 
 @dataclass
 class Config(
-    HardwareFlags, RunningFlags, GeneratingFlags, OptimizingFlags, ReadingFlags, DataFlags, JobFlags
+    Context, HardwareFlags, RunningFlags, GeneratingFlags, OptimizingFlags, ReadingFlags, DataFlags, JobFlags
 ):
     """All flags of one run, flat."""
-
-    task_flags: dict[str, Any] = field(default_factory=dict)
-    """The values of the `Options` of this task and of every built-in one."""
-
-    options: dict[str, Any] = field(default_factory=dict)
-    """This task's own among them."""
-
-    task_class: Any = None
-    """What `task` names, as it was when the flags were read."""
-
-    known: dict[str, About] = field(default_factory=SHARED_FLAGS.copy)
-    inherited: frozenset[str] = frozenset()
-    """The flags that were taken from a run folder, and not given this time."""
-
-    settled: frozenset[str] = frozenset()
-    """The flags that the model or the run has decided, whatever was given."""
-
-    trained_on: dict[str, Any] = field(default_factory=dict)
-    """The columns of the training data, and what its labels hold. An evaluation file is held to that."""
-
-    older_run: Any = None
-    """For a job on the data of a run that an earlier release began: see migration.py."""
-
-    def settle(self, **flags: Any) -> None:
-        vars(self).update(flags, settled=self.settled.union(flags))
 
     @property
     def keeps_best(self) -> bool:
@@ -338,5 +305,5 @@ class Config(
     def flat(self, wanted: Callable[[About], object] = lambda flag: True) -> dict[str, Any]:
         """The settings by flag, as config.yaml holds them."""
         shared = {name: getattr(self, name) for name in SHARED_FLAGS if name not in ("resume", "check")}
-        values = shared | self.task_flags | self.options
-        return {name: value for name, value in values.items() if wanted(self.known.get(name, About()))}
+        values, known = shared | self.options, SHARED_FLAGS | self.about_options
+        return {name: value for name, value in values.items() if wanted(known.get(name, About()))}

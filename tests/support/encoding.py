@@ -7,11 +7,11 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from evenstep.data.cache import collecting_messages
-from evenstep.data.splits import load_eval_split, load_splits
-from evenstep.flags import read_config
-from evenstep.module import build_on_cpu
-from evenstep.tasks import make_task
+from evenstep.cli.flags import read_config
+from evenstep.engine.data.cache import collecting_messages
+from evenstep.engine.data.splits import load_eval_split, load_splits
+from evenstep.engine.model.building import build_on_cpu
+from evenstep.engine.model.making import make_task
 from tests.support.jobs import needs
 
 
@@ -30,14 +30,18 @@ class Encoded:
         return [self.task.classes_of(row) for row in self.split.rows]
 
     def model(self):
-        return build_on_cpu(self.task).model.eval()
+        return build_on_cpu(self.task, self.task.config).model.eval()
 
 
 def encoded(task, model, data, *flags, script="train"):
     source = ["--train_data", data, "--eval_share", 0] if script == "train" else ["--eval_data", data]
     task = make_task(read_config(script, ["--task", needs(task), "--model", model, *source, *flags]))
     with collecting_messages() as records:
-        split = load_splits(task)[0] if script == "train" else load_eval_split(task, None)
+        split = (
+            load_splits(task, task.config)[0]
+            if script == "train"
+            else load_eval_split(task, task.config, None)
+        )
     warnings = [record.getMessage() for record in records if record.levelname == "WARNING"]
     return Encoded(task, split, "\n".join(text for text in warnings if "hold out" not in text))
 

@@ -17,10 +17,11 @@ from functools import partial
 import psutil
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from evenstep.data.collating import Collator
-from evenstep.errors import UserError
-from evenstep.module import TaskModule
+from evenstep.engine.batching.collating import Collator
+from evenstep.engine.model.module import TaskModule
+from evenstep.lib.errors import UserError
 from tests.support.launch import free_port, wait_until
 
 
@@ -63,9 +64,9 @@ def use_checkout(folder):
 def before_step(action):
     plain = train_py().train_step
 
-    def step(model, optimizer, scheduler, share, done, *rest):
-        action(done + 1, model)
-        return plain(model, optimizer, scheduler, share, done, *rest)
+    def step(model, optimizer, scheduler, batch, *rest):
+        action(batch.step + 1, model)
+        return plain(model, optimizer, scheduler, batch, *rest)
 
     train_py().train_step = step
 
@@ -80,6 +81,12 @@ def around_loss(change):
 @hook
 def signal_in_step(step, number=signal.SIGTERM, process=0):
     before_step(lambda now, _: now == step and rank() == process and os.kill(os.getpid(), number))
+
+
+@hook
+def signal_at_first_update():
+    """Through torch, so that it works however train.py is edited."""
+    register_optimizer_step_post_hook(lambda *_: os.kill(os.getpid(), signal.SIGTERM))
 
 
 @hook
@@ -179,7 +186,7 @@ def print_syncs():
     """For each whole turn of the loop but the last: its micro-batches, reads by the host, and all-reduces."""
     from torch.overrides import TorchFunctionMode
 
-    from evenstep.distributed import pace
+    from evenstep.engine.distributed import pace
 
     counts, plain_step, plain_reduce = {}, train_py().train_step, pace.allreduce_hook
 
@@ -199,13 +206,13 @@ def print_syncs():
         counts["reduces"] += bucket.is_last()
         return plain_reduce(state, bucket)
 
-    def step(model, optimizer, scheduler, share, *rest):
+    def step(model, optimizer, scheduler, batch, *rest):
         if counts:
             print(f"syncs {counts['micro_batches']} {counts['reads']} {counts['reduces']}")
         else:
             Reads().__enter__()
-        counts.update(micro_batches=len(share.micro_batches), reads=0, reduces=0)
-        return plain_step(model, optimizer, scheduler, share, *rest)
+        counts.update(micro_batches=len(batch.micro_batches), reads=0, reduces=0)
+        return plain_step(model, optimizer, scheduler, batch, *rest)
 
     train_py().train_step, pace.allreduce_hook = step, reduce
 
@@ -244,12 +251,12 @@ def on_pretend_device(name="pretend"):
     pretend.install(name)
     plain, sizes = train_py().train_step, []
 
-    def step(model, optimizer, scheduler, share, *rest):
+    def step(model, optimizer, scheduler, batch, *rest):
         if sizes:
             print("waits", json.dumps([sizes[-1], pretend.WAITS]))
         pretend.WAITS.clear()
-        sizes.append(len(share.micro_batches))
-        return plain(model, optimizer, scheduler, share, *rest)
+        sizes.append(len(batch.micro_batches))
+        return plain(model, optimizer, scheduler, batch, *rest)
 
     train_py().train_step = step
 
@@ -265,8 +272,8 @@ def memory_to_spare():
     """As on a large GPU. It prints whether each step's last backward pass all-reduces."""
     plain = train_py().accumulate
     train_py().Backend.has_memory_to_spare = lambda self: True
-    train_py().accumulate = lambda model, share, *rest: (
-        print(f"rank {rank()} overlaps: {share.micro_batches[-1].syncs}") or plain(model, share, *rest)
+    train_py().accumulate = lambda model, batch, *rest: (
+        print(f"rank {rank()} overlaps: {batch.micro_batches[-1].syncs}") or plain(model, batch, *rest)
     )
 
 
@@ -365,7 +372,7 @@ def unlike_devices():
 @hook
 def kill_inside_save(step):
     """Once that step's tensors are written, and before their folder has its name."""
-    from evenstep import storage
+    from evenstep.lib import storage
 
     plain = storage.publish
     storage.publish = lambda partial, path: (
@@ -425,8 +432,8 @@ def freeze_worker_in_batch(number):
 @hook
 def disk_full_for_the_model():
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    plain = train_py().RunFolder.finish
-    train_py().RunFolder.finish = lambda *args: (
+    plain = train_py().engine.RunFolder.finish
+    train_py().engine.RunFolder.finish = lambda *args: (
         resource.setrlimit(resource.RLIMIT_FSIZE, (15_000, 15_000)) or plain(*args)
     )
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from evenstep import gather_mean
-from evenstep.distributed.gathering import from_everyone
+from evenstep.engine.distributed.gathering import from_everyone
 
 
 def assert_gathers(accelerator):

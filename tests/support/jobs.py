@@ -12,7 +12,7 @@ import transformers
 from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from evenstep.tasks import BUILT_IN_TASKS, task_class
+from evenstep.cli.task_classes import BUILT_IN_TASKS, task_class
 from tests.support.launch import ROOT
 
 MODELS = {

@@ -6,14 +6,14 @@ import io
 
 gc.disable()  # collections are a fifth of the imports' time
 for name in (
-    *("evenstep.train", "evenstep.metrics.offline"),
+    *("evenstep.train", "evenstep.lib.metrics.offline"),
     *("peft", "sklearn.metrics", "sacrebleu", "rouge_score.rouge_scorer", "seqeval.metrics", "pytest"),
     *("matplotlib.figure", "matplotlib.style", "torch.utils.tensorboard"),
     *("transformers.optimization", "transformers.models.auto.tokenization_auto"),
     *(f"transformers.models.{m}.modeling_{m}" for m in ("bert", "gpt2", "llama", "t5", "vit", "resnet")),
 ):
     importlib.import_module(name)
-report = importlib.import_module("evenstep.reporting.report")
+report = importlib.import_module("evenstep.engine.reporting.report")
 
 
 def fill_caches():

@@ -11,16 +11,17 @@ from torch import nn
 from torch.nn import functional
 
 from evenstep import Column, Example, Task, option
-from evenstep.storage import digest
-from evenstep.tasks.shared.classifying import LABEL, Classes, fit_classes
-from evenstep.tasks.shared.next_token import Unedited, next_token_labels, perplexity, use_chunked_head
-from evenstep.tasks.shared.text import TEXT_NAMES, TextTask, text_column
+from evenstep.bases.classifying import LABEL, Classes, fit_classes
+from evenstep.bases.next_token import next_token_labels, perplexity, summed_cross_entropy
+from evenstep.bases.text import TEXT_NAMES, TextTask, text_column
+from evenstep.lib.storage import digest
+from evenstep.lib.tensors import IGNORED
 
 
 class LanguageModel(TextTask):
     layouts = [(text_column(*TEXT_NAMES),)]
     auto_class, lora_task_type, causal = "AutoModelForCausalLM", "CAUSAL_LM", True
-    forward, loss, predict = Unedited.forward, Unedited.loss, Unedited.predict
+    may_chunk_logits = True
 
     def encode(self, row):
         ids = [*self.tokenizer(row["text"])["input_ids"], self.end_token()][: self.max_length]
@@ -30,9 +31,14 @@ class LanguageModel(TextTask):
         batch = self.collate_tokens(examples, length)
         return batch | {"labels": next_token_labels(batch, examples, length)}
 
-    def speed_up(self, model, conditions):
-        super().speed_up(model, conditions)
-        use_chunked_head(self, model)
+    def forward(self, model, batch):
+        return self.logits(model, batch)
+
+    def loss(self, logits, batch):
+        return summed_cross_entropy(logits, batch["labels"])
+
+    def predict(self, model, logits, batch):
+        return torch.stack([self.loss(logits, batch), (batch["labels"] != IGNORED).sum(dim=1).float()], dim=1)
 
     def measure(self, lines, loss):
         return {"perplexity": perplexity(loss)}

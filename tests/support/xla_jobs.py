@@ -12,8 +12,8 @@ from torch_xla.debug import metrics
 from evenstep import eval as evaluating
 from evenstep import train
 from evenstep.config import Config
-from evenstep.distributed.launching import Launch
-from evenstep.storage import digest
+from evenstep.engine.distributed.launching import Launch
+from evenstep.lib.storage import digest
 from tests.support.gathers import assert_gathers
 
 

@@ -7,21 +7,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
+from evenstep.bases.long_text import PART, tokens_in_parts
+from evenstep.bases.next_token import next_token_labels, perplexity, summed_cross_entropy, targets_of
+from evenstep.bases.text import TEXT_NAMES, TextTask, text_column
 from evenstep.config import option
-from evenstep.readers import Line, Row
-from evenstep.tasks.base import IGNORED, Batch, Conditions, Data, Example, Prediction
-from evenstep.tasks.shared.long_text import PART, tokens_in_parts
-from evenstep.tasks.shared.next_token import next_token_labels, perplexity, targets_of, use_chunked_head
-from evenstep.tasks.shared.text import TEXT_NAMES, TextTask, text_column
+from evenstep.lib.readers import Line, Row
+from evenstep.lib.tensors import IGNORED
+from evenstep.task import Batch, Data, Example, Prediction
 
 
 class CausalLM(TextTask):
     @dataclass
     class Options:
         block_size: int | None = option(
-            None, "Join the corpus, and cut it into blocks of this many tokens.", least=2, with_model=False
+            None, "Join the corpus, and split it into blocks of this many tokens.", least=2, with_model=False
         )
         keep_linebreaks: bool | None = option(
             None, "With --block_size, a text file is one document; if false, each line is.", with_model=False
@@ -36,12 +36,12 @@ class CausalLM(TextTask):
     pipeline_tag = "text-generation"
     report_kind = "perplexity"
     causal = True
+    may_chunk_logits = True  # saves time and memory, as long as `loss` is the plain cross-entropy
     longest_row = None  # a long one is tokenized in parts
 
     @property
     def keeps_lines(self) -> bool:  # type: ignore[override]
-        is_wanted = self.options.keep_linebreaks is not False and not self.config.older_run
-        return bool(self.options.block_size) and is_wanted
+        return bool(self.options.block_size) and self.options.keep_linebreaks is not False
 
     def length_flag(self) -> tuple[str, int | None]:
         return ("--block_size", self.options.block_size) if self.options.block_size else super().length_flag()
@@ -114,18 +114,12 @@ class CausalLM(TextTask):
         batch = self.collate_tokens(examples, length)
         return batch | {"labels": next_token_labels(batch, examples, length)}
 
-    def speed_up(self, model: nn.Module, conditions: Conditions) -> None:
-        super().speed_up(model, conditions)
-        use_chunked_head(self, model)  # faster; off once you edit `forward`, `loss` or `predict`
-
     def forward(self, model: nn.Module, batch: Batch) -> Tensor:
         return self.logits(model, batch)  # the same as model(**batch["inputs"]).logits, but faster
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
-        """Summed over each example's targets. The labels are already shifted by one; IGNORED adds 0."""
-        logits, labels = logits.float().flatten(0, 1), batch["labels"]
-        losses = functional.cross_entropy(logits, labels.flatten(), reduction="none")
-        return losses.view_as(labels).sum(dim=1)
+        """The labels are already shifted by one. Any other loss works too, and then gets whole logits."""
+        return summed_cross_entropy(logits, batch["labels"])
 
     def predict(self, model: nn.Module, logits: Tensor, batch: Batch) -> Tensor:
         """Each window's summed loss and its number of targets."""

@@ -7,15 +7,15 @@ from typing import Any
 
 from jinja2 import TemplateError
 from torch import Tensor, nn
-from torch.nn import functional
 
-from evenstep.errors import UserError, listing
-from evenstep.readers import Column, Row, locate_row
-from evenstep.tasks.base import Batch, Conditions, Data, Example, Prediction, pad
-from evenstep.tasks.shared.conversation import Conversation, template_tokens, turn_end
-from evenstep.tasks.shared.generating import GeneratingTask
-from evenstep.tasks.shared.next_token import next_token_labels, perplexity, targets_of, use_chunked_head
-from evenstep.tasks.shared.text import target_column, text_column
+from evenstep.bases.conversation import Conversation, refuse_unknown_roles, template_tokens, turn_end, windows
+from evenstep.bases.generating import GeneratingTask
+from evenstep.bases.next_token import next_token_labels, perplexity, summed_cross_entropy, targets_of
+from evenstep.bases.text import target_column, text_column
+from evenstep.lib.errors import UserError
+from evenstep.lib.readers import Column, Row, locate_row
+from evenstep.lib.tensors import pad
+from evenstep.task import Batch, Data, Example, Prediction
 
 PLAIN_TEMPLATE = (
     "{% for m in messages %}{{ m.role | capitalize }}:\n{{ m.content }}"
@@ -24,7 +24,6 @@ PLAIN_TEMPLATE = (
 )
 """For a model that has no chat template of its own. It is saved with the tokenizer."""
 
-ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 ANSWER = ("completion", "response", "answer", "output", "label")
 PROMPT = Column("prompt", kind="messages", flag="text_column")
 FORMS = (
@@ -51,13 +50,13 @@ BESIDE_ANY_FORM = (
 
 class Chat(GeneratingTask):
     layouts = tuple((*form, *BESIDE_ANY_FORM) for form in FORMS)
-    rows_version = 2
     sample = "sample:chats.jsonl"
     default_model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     auto_class = "AutoModelForCausalLM"
     lora_task_type = "CAUSAL_LM"
     pipeline_tag = "text-generation"
     causal = True
+    may_chunk_logits = True  # saves time and memory, as long as `loss` is the plain cross-entropy
     target_name = "assistant's turn to learn"
 
     @cached_property
@@ -65,7 +64,7 @@ class Chat(GeneratingTask):
         tokenizer = super().tokenizer
         if not tokenizer.chat_template:
             opens = tokenizer.encode("a")[0] == tokenizer.bos_token_id
-            tokenizer.chat_template = "{{ bos_token }}" * opens + PLAIN_TEMPLATE
+            tokenizer.chat_template = ("{{ bos_token }}" if opens else "") + PLAIN_TEMPLATE
             self.decided["Template"] = "a plain one, since the model has none"
         return tokenizer
 
@@ -75,9 +74,9 @@ class Chat(GeneratingTask):
     def unlearned_tokens(self) -> list[int]:
         """A base model may have a template whose tokens it never saw. Its own end token is then another."""
         own, end = self.inherited.eos_token_id or self.end_token(), turn_end(self.tokenizer)
-        if end is None or end in (own if isinstance(own, list) else [own]) or self.config.older_run:
+        if end is None or end in (own if isinstance(own, list) else [own]):
             return []
-        return template_tokens(self.tokenizer)
+        return template_tokens(self.tokenizer) if self.config.rules.trains_template_tokens else []
 
     def regroup(self, rows: Iterable[Row]) -> Iterable[Row]:
         """Every form of row becomes `messages`, less the last answer, whose text is the `label`."""
@@ -106,7 +105,7 @@ class Chat(GeneratingTask):
         return row["messages"], row.get("tools")
 
     def encode(self, row: Row) -> Example | list[Example]:
-        if not self.config.older_run:
+        if self.config.rules.strict:
             refuse_unknown_roles(row)
         answer = [row.get("answer", {"role": "assistant", "content": row["label"]})] if "label" in row else []
         kept = self.max_length
@@ -120,12 +119,12 @@ class Chat(GeneratingTask):
                 f"{str(error).rstrip('.')}. Change the row, or choose a --model whose template can."
             ) from error
         room = min(kept, (self.positions or kept + self.new_tokens) - self.new_tokens)
-        if (lost := conversation.lost_from_last) and not self.config.older_run:
+        if (lost := conversation.lost_from_last) and self.config.rules.strict:
             raise UserError(
                 f"{locate_row(row)}: the model's chat template leaves out the last answer's {lost}, which "
                 "wouldn't be learned. Put it into the answer's text, remove it, or choose another --model."
             )
-        parts = windows(is_target, kept) if not self.config.older_run else []
+        parts = windows(is_target, kept) if self.config.rules.splits_long_chats else []
         examples: list[Example] = []
         for start, first, end in parts or [(0, 0, kept)]:
             targets = [False] * (first - start) + is_target[first:end]
@@ -151,18 +150,12 @@ class Chat(GeneratingTask):
             },
         }
 
-    def speed_up(self, model: nn.Module, conditions: Conditions) -> None:
-        super().speed_up(model, conditions)
-        use_chunked_head(self, model)  # faster; off once you edit `forward`, `loss` or `predict`
-
     def forward(self, model: nn.Module, batch: Batch) -> Tensor:
         return self.logits(model, batch)  # the same as model(**batch["inputs"]).logits, but faster
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
-        """Summed over each example's targets. The labels are already shifted by one; IGNORED adds 0."""
-        logits, labels = logits.float().flatten(0, 1), batch["labels"]
-        losses = functional.cross_entropy(logits, labels.flatten(), reduction="none")
-        return losses.view_as(labels).sum(dim=1)
+        """The labels are already shifted by one. Any other loss works too, and then gets whole logits."""
+        return summed_cross_entropy(logits, batch["labels"])
 
     def predict(self, model: nn.Module, logits: Tensor, batch: Batch) -> Tensor:
         return self.generate(model, batch["prompts"])
@@ -175,23 +168,3 @@ class Chat(GeneratingTask):
 
     def describe(self, row: Row) -> str:
         return "\n".join(f"{message['role']}: {message['content']}" for message in row["messages"])
-
-
-def refuse_unknown_roles(row: Row) -> None:
-    for message in row["messages"]:
-        if message["role"] not in ROLES and message.get("weight") != 0:
-            raise UserError(
-                f"{locate_row(row)}: the role {listing([message['role']])} is none of {listing(ROLES)}. "
-                'Call it `assistant` if its turns are to be learned, or else give them "weight": 0.'
-            )
-
-
-def windows(is_target: list[bool], size: int) -> list[tuple[int, int, int]]:
-    """Each one's start, first target and end. Every target is in one. Later ones are half context."""
-    targets = [place for place, counts in enumerate(is_target) if counts]
-    found = [(0, 0, size)] if targets and targets[0] < size else []
-    for place in targets:
-        if not found or place >= found[-1][2]:
-            start = min(place - size // 2, targets[-1] + 1 - size)
-            found.append((start, place, start + size))
-    return found

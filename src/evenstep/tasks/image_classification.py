@@ -16,18 +16,18 @@ from torch.nn import functional
 # By its whole path, since the short one asks for torchvision in transformers 5.15.
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
+from evenstep.bases.classifier import Classifier
+from evenstep.bases.classifying import LABEL, REGRESSION, SINGLE
+from evenstep.bases.pictures import open_image, refuse_all_dark, refuse_clipped
 from evenstep.config import option
-from evenstep.errors import UserError
-from evenstep.readers import Column, Row, locate_row
-from evenstep.tasks.base import Batch, Data, Example, Prediction
-from evenstep.tasks.shared.classifying import LABEL, REGRESSION, SINGLE, Classes, fit_classes
-from evenstep.tasks.shared.pictures import open_image, refuse_all_dark, refuse_clipped
-from evenstep.tasks.shared.pretrained import Pretrained
+from evenstep.lib.errors import UserError
+from evenstep.lib.readers import Column, Row, locate_row
+from evenstep.task import Batch, Data, Example
 
 IMAGE_NAMES = ("image", "img", "image_path", "file_name", "filename", "path")
 
 
-class ImageClassification(Pretrained):
+class ImageClassification(Classifier):
     @dataclass
     class Options:
         image_size: int | None = option(None, "Side of an image in pixels. Unset: the model's own.", least=1)
@@ -45,20 +45,11 @@ class ImageClassification(Pretrained):
     architectures = ("ForImageClassification",)
     lora_task_type = ""
     pipeline_tag = "image-classification"
-    rows_version = 2
-
-    @cached_property
-    def classes(self) -> Classes:
-        return Classes(self.state, self.config, self.model_config)
-
-    metrics: Any = property(lambda self: self.classes.metrics)
-    class_names: Any = property(lambda self: self.classes.names)
-    report_kind: Any = property(lambda self: self.classes.report_kind)
 
     def survey(self, rows: Sequence[Row]) -> dict[str, Any]:
-        if not (self.options.image_white or self.config.older_run):
+        if self.config.rules.strict and not self.options.image_white:
             refuse_all_dark((row["image"], place_of(row)) for row in rows)
-        return fit_classes(rows, self.config, self.model_config)
+        return super().survey(rows)
 
     @cached_property
     def processor(self) -> Any:
@@ -81,8 +72,8 @@ class ImageClassification(Pretrained):
         if own and asked and own != asked and hasattr(self.model_config, "patch_size"):
             if not self.config.from_scratch:
                 raise UserError(f"{self.source} takes images of {own} pixels only: leave out --image_size.")
-            return self.classes.head_settings() | {"image_size": asked}
-        return self.classes.head_settings()
+            return super().head_settings() | {"image_size": asked}
+        return super().head_settings()
 
     def cache_key(self) -> str:
         return f"{self.head_settings()} {self.length}"
@@ -94,7 +85,7 @@ class ImageClassification(Pretrained):
 
     def encode(self, row: Row) -> Example:
         data = {"image": row["image"], "label": self.classes.encode(row), "place": place_of(row)}
-        if not (self.options.image_white or self.config.older_run):
+        if self.config.rules.strict and not self.options.image_white:
             refuse_clipped(data["image"], data["place"])
         return Example(data, self.length, targets=int("label" in row))
 
@@ -125,18 +116,6 @@ class ImageClassification(Pretrained):
         if self.classes.problem == REGRESSION:
             return self.classes.in_deviations(logits - labels).square().mean(dim=1)
         return functional.binary_cross_entropy_with_logits(logits, labels, reduction="none").mean(dim=1)
-
-    def predict(self, model: nn.Module, logits: Tensor, batch: Batch) -> dict[str, Tensor]:
-        return self.classes.predict(logits)
-
-    def decode(self, row: Row, predicted: list[Any]) -> Prediction:
-        return self.classes.decode(row, predicted[0])
-
-    def metric_value(self, value: Any) -> Any:
-        return self.classes.metric_value(value)
-
-    def classes_of(self, row: Row) -> list[Any]:
-        return self.classes.of_row(row)
 
     def describe(self, row: Row) -> str:
         return (

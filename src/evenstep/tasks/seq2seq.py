@@ -9,13 +9,14 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
+from evenstep.bases.generating import GeneratingTask
+from evenstep.bases.text import target_column, text_column
 from evenstep.config import option
-from evenstep.errors import UserError, listing
-from evenstep.metrics.units import bleu_tokenizer
-from evenstep.readers import Row
-from evenstep.tasks.base import IGNORED, Batch, Data, Example, pad
-from evenstep.tasks.shared.generating import GeneratingTask
-from evenstep.tasks.shared.text import target_column, text_column
+from evenstep.lib.errors import UserError, listing
+from evenstep.lib.metrics.units import bleu_tokenizer
+from evenstep.lib.readers import Row
+from evenstep.lib.tensors import IGNORED, pad
+from evenstep.task import Batch, Data, Example
 
 UNWRITABLE = "have a target with characters that the tokenizer lacks, so add them to it or change --model"
 
@@ -83,15 +84,15 @@ class Seq2Seq(GeneratingTask):
         return f"{super().cache_key()} {languages}"
 
     def encode(self, row: Row) -> Example:
-        source, source_cut = self.tokenize(text=self.clipped(self.options.prefix + row["text"]))
-        target, target_cut = self.tokenize(text_target=self.clipped(row.get("label", "")))
+        source, source_truncated = self.tokenize(text=self.clipped(self.options.prefix + row["text"]))
+        target, target_truncated = self.tokenize(text_target=self.clipped(row.get("label", "")))
         loses_breaks = "\n" in row.get("label", "").strip() and not self.writes_line_breaks
         has_unknown = loses_breaks or self.tokenizer.unk_token_id in target
         return Example(
             {"input_ids": source, "labels": target},
             length=max(len(source), len(target)),
             targets=len(target) if "label" in row else 0,
-            truncated=source_cut or target_cut,
+            truncated=source_truncated or target_truncated,
             warnings={UNWRITABLE: self.tokenizer.decode(target)[:100]} if has_unknown else None,
         )
 
@@ -101,9 +102,9 @@ class Seq2Seq(GeneratingTask):
 
     def tokenize(self, **text: str) -> tuple[list[int], bool]:
         ids = self.tokenizer(**text, verbose=False)["input_ids"]
-        if is_cut := len(ids) > self.max_length:
+        if is_truncated := len(ids) > self.max_length:
             ids = self.tokenizer(**text, truncation=True, max_length=self.max_length)["input_ids"]
-        return ids[self.without_repeats(ids)], is_cut
+        return ids[self.without_repeats(ids)], is_truncated
 
     def review_split(self, rows: Sequence[Row], examples: Sequence[Data]) -> None:
         super().review_split(rows, examples)

@@ -1,20 +1,16 @@
 """One text or a pair -> a class, several classes, or numbers."""
 
-from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from evenstep.fast.first_token import only_at, probe_first_token
-from evenstep.fast.probing import Unfit, trying
-from evenstep.readers import Column, Row
-from evenstep.tasks.base import Batch, Conditions, Data, Example, Prediction
-from evenstep.tasks.shared.classifying import LABEL, REGRESSION, SINGLE, Classes, fit_classes
-from evenstep.tasks.shared.lora import without_adapters
-from evenstep.tasks.shared.text import TEXT_NAMES, TextTask, text_column
+from evenstep.bases.classifier import Classifier
+from evenstep.bases.classifying import LABEL, REGRESSION, SINGLE
+from evenstep.bases.text import TEXT_NAMES, TextTask, text_column
+from evenstep.lib.readers import Column, Row
+from evenstep.task import Batch, Data, Example
 
 PAIRS = [
     *(("sentence1", "sentence2"), ("sentence_1", "sentence_2"), ("sentence_a", "sentence_b")),
@@ -24,7 +20,7 @@ PAIRS = [
 ]
 
 
-class TextClassification(TextTask):
+class TextClassification(Classifier, TextTask):
     layouts = (
         # The pairs have no flags, so that --text_column alone means one text.
         *((Column("text", (first,)), Column("text_pair", (second,)), LABEL) for first, second in PAIRS),
@@ -37,17 +33,7 @@ class TextClassification(TextTask):
     lora_task_type = "SEQ_CLS"
     pipeline_tag = "text-classification"
     longest_row = None  # only a row's start is tokenized
-
-    @cached_property
-    def classes(self) -> Classes:
-        return Classes(self.state, self.config, self.model_config)
-
-    metrics: Any = property(lambda self: self.classes.metrics)
-    class_names: Any = property(lambda self: self.classes.names)
-    report_kind: Any = property(lambda self: self.classes.report_kind)
-
-    def survey(self, rows: Sequence[Row]) -> dict[str, Any]:
-        return fit_classes(rows, self.config, self.model_config)
+    may_skip_tokens = True  # the last layer computes only first tokens, if the head reads no other
 
     def encode(self, row: Row) -> Example:
         return self.encode_many([row])[0]
@@ -75,7 +61,7 @@ class TextClassification(TextTask):
 
     def head_settings(self) -> dict[str, Any]:
         # A decoder classifies by its last token, which it finds by the padding id.
-        return self.classes.head_settings() | {"pad_token_id": self.tokenizer.pad_token_id}
+        return super().head_settings() | {"pad_token_id": self.tokenizer.pad_token_id}
 
     def forward(self, model: nn.Module, batch: Batch) -> Tensor:
         return self.logits(model, batch)  # the same as model(**batch["inputs"]).logits, but faster
@@ -89,34 +75,5 @@ class TextClassification(TextTask):
             return self.classes.in_deviations(logits - labels).square().mean(dim=1)
         return functional.binary_cross_entropy_with_logits(logits, labels, reduction="none").mean(dim=1)
 
-    def predict(self, model: nn.Module, logits: Tensor, batch: Batch) -> dict[str, Tensor]:
-        return self.classes.predict(logits)
-
-    def decode(self, row: Row, predicted: list[Any]) -> Prediction:
-        return self.classes.decode(row, predicted[0])
-
-    def metric_value(self, value: Any) -> Any:
-        return self.classes.metric_value(value)
-
-    def classes_of(self, row: Row) -> list[Any]:
-        return self.classes.of_row(row)
-
     def show(self, data: Data) -> str:
         return f"{self.tokenizer.decode(data['input_ids'])} -> [[{self.classes.readable(data['label'])}]]"
-
-    # A fast path: most classifiers read only the first token, so their last layer can skip the others.
-
-    first_token_linears: Sequence[str] = ()
-
-    def speed_up(self, model: nn.Module, conditions: Conditions) -> None:
-        super().speed_up(model, conditions)
-        with trying("first tokens only", self.fast_paths, model):
-            if conditions.recomputes:
-                raise Unfit("gradient checkpointing would run the last layer again in full")
-            self.first_token_linears = probe_first_token(without_adapters(model))
-
-    def logits(self, model: nn.Module, batch: Batch) -> Tensor:
-        if not self.first_token_linears:
-            return super().logits(model, batch)
-        with only_at(self.first_tokens(batch), model, self.first_token_linears):
-            return super().logits(model, batch)

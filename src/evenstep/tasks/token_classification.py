@@ -10,12 +10,13 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
-from evenstep.metrics.units import has_scheme
-from evenstep.readers import Column, Row
-from evenstep.tasks.base import IGNORED, Batch, Data, Example, Prediction, pad
-from evenstep.tasks.shared.classifying import SINGLE, label_map, label_settings, trained_labels
-from evenstep.tasks.shared.labels import LabelMap, choose_labels
-from evenstep.tasks.shared.text import TextTask
+from evenstep.bases.classifying import SINGLE, label_map, label_settings, trained_labels
+from evenstep.bases.labels import LabelMap, choose_labels
+from evenstep.bases.text import TextTask
+from evenstep.lib.metrics.units import has_scheme
+from evenstep.lib.readers import Column, Row
+from evenstep.lib.tensors import IGNORED, pad
+from evenstep.task import Batch, Data, Example, Prediction
 
 TAG_NAMES = ("ner_tags", "tags", "labels", "label", "ner", "spans", "entities")
 WORDS = Column("text", ("tokens", "words", "text"), "words", "text_column")
@@ -35,8 +36,8 @@ class TokenClassification(TextTask):
 
     def survey(self, rows: Sequence[Row]) -> dict[str, Any]:
         seen = {tag for row in rows for tag in as_iob2(row["label"])}
-        seen = seen if self.config.older_run else set(filter(self.is_target, seen))
-        return {"labels": choose_labels(seen, self.config, trained_labels(self.model_config, SINGLE))}
+        of_model = trained_labels(self.model_config, SINGLE)
+        return {"labels": choose_labels(seen, self.config, of_model, self.is_target)}
 
     def is_target(self, tag: Any) -> bool:
         return str(tag) not in ("", str(IGNORED), *(self.config.ignore_labels or ()))
@@ -81,7 +82,7 @@ class TokenClassification(TextTask):
         return groups
 
     def encode(self, row: Row) -> list[Example]:
-        """A long sentence becomes several examples, cut between words."""
+        """A long sentence becomes several examples, split between words."""
         opening, *words, closing = self.pieces_of(row["text"])
         room = self.max_length - len(opening) - len(closing)
         tags = self.tag_numbers(row) if "label" in row else [IGNORED] * len(words)

@@ -1,0 +1,1 @@
+"""What tasks build on: TextTask, DatasetTask, labels, LoRA, chat templates and the fast paths."""

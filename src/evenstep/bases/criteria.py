@@ -1,0 +1,74 @@
+"""torch's loss modules as a sum for each example, and the count that their own mean would divide by."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from evenstep.lib.errors import UserError
+
+OF_CLASSES = (nn.CrossEntropyLoss, nn.NLLLoss, nn.MultiMarginLoss)
+ELEMENTWISE = (
+    *(nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.PoissonNLLLoss, nn.KLDivLoss),
+    *(nn.BCELoss, nn.BCEWithLogitsLoss, nn.SoftMarginLoss, nn.HingeEmbeddingLoss),
+)
+OVER_LAST_AXIS = (nn.MultiLabelMarginLoss, nn.MultiLabelSoftMarginLoss)
+
+
+def is_matched(criterion: Any) -> bool:
+    """A subclass with a `forward` of its own may average in any way."""
+    forward = getattr(type(criterion), "forward", None)
+    is_known = any(forward is kind.forward for kind in (*OF_CLASSES, *ELEMENTWISE, *OVER_LAST_AXIS))
+    return is_known and criterion.reduction in ("mean", "batchmean")
+
+
+class Summed:
+    def __init__(self, criterion: Any) -> None:
+        self.name = getattr(criterion, "__name__", type(criterion).__name__)
+        if not is_matched(criterion):
+            reduction = getattr(criterion, "reduction", "mean")
+            raise UserError(
+                f"The criterion {self.name}{f'(reduction={reduction!r})' * (reduction != 'mean')} can't be "
+                "split exactly between devices. Use a loss module of torch.nn that takes an output and a "
+                "target, with its usual mean. Or define `loss(self, output, batch)` to return one loss for "
+                'each example, from the output and batch["targets"].'
+            )
+        self.on_host, self.terms = copy.deepcopy(criterion).cpu(), copy.deepcopy(criterion)
+        self.terms.reduction = "none"
+        self.of_classes = isinstance(criterion, OF_CLASSES)
+
+    def cast(self, target: Tensor) -> Tensor:
+        """What a script does with `.long()` or `.float()` in its loop."""
+        is_soft = isinstance(self.terms, nn.CrossEntropyLoss) and target.is_floating_point() and target.ndim
+        has_numbers = (self.of_classes and not is_soft) or isinstance(self.terms, nn.MultiLabelMarginLoss)
+        return target.long() if has_numbers else target.float()
+
+    def count(self, target: Tensor) -> float:
+        """For one example's target."""
+        criterion = self.on_host
+        if criterion.reduction == "batchmean" or isinstance(criterion, nn.MultiMarginLoss):
+            return 1
+        if isinstance(criterion, ELEMENTWISE):
+            return target.numel()
+        if isinstance(criterion, OVER_LAST_AXIS):
+            return target.shape[:-1].numel()
+        if target.is_floating_point():  # a probability for each class
+            return target.shape[1:].numel()
+        classes = target[target != criterion.ignore_index]
+        return len(classes) if criterion.weight is None else criterion.weight[classes].sum().item()
+
+    def __call__(self, output: Any, targets: Tensor) -> Tensor:
+        if not isinstance(output, Tensor):
+            raise UserError(
+                f"The model returns a {type(output).__name__}, and {self.name} takes a tensor. Define "
+                "`forward(self, model, batch)` on the task to pick it."
+            )
+        if isinstance(self.terms, ELEMENTWISE) and output.shape != targets.shape:
+            raise UserError(
+                f"The model's output has shape {tuple(output.shape)} and the targets {tuple(targets.shape)}, "
+                f"which {self.name} would broadcast. Give both one shape, as with squeeze(-1)."
+            )
+        with torch.autocast(output.device.type, enabled=False):  # BCELoss refuses to run under it
+            terms = self.terms.to(output.device)(output.float(), targets)
+        return terms.reshape(len(targets), -1).sum(dim=1)

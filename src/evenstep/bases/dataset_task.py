@@ -1,0 +1,172 @@
+"""The parts of a PyTorch script as a task: its Datasets, its model and its criterion."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+
+from evenstep.bases.classifying import likeliest
+from evenstep.bases.criteria import Summed, is_matched
+from evenstep.config import DataFlags, ReadingFlags
+from evenstep.lib.errors import UserError
+from evenstep.lib.extensions import Extensions
+from evenstep.lib.readers import Row, Source
+from evenstep.lib.storage import digest
+from evenstep.lib.tensors import seed_host
+from evenstep.task import Batch, Data, Example, Prediction, Task
+
+OF_FILES = {flag.name for group in (DataFlags, ReadingFlags) for flag in fields(group)} - {"eval_share"}
+ITEMS_COMPARED = 8
+MOST_VALUES = 1000  # of one prediction. A larger one, such as a mask, is scored but not written.
+
+
+class DatasetTask(Task):
+    """A row is only an item's number. The item is fetched each time that it is used, and never stored."""
+
+    criterion: Any = None
+    """A loss module of torch.nn, with its usual mean. `datasets` may set it, as for class weights."""
+
+    own_randomness = False
+    """Whether the Dataset may draw from a generator that --seed doesn't reach. No two runs then agree."""
+
+    sample = "the task's Dataset"
+
+    @abstractmethod
+    def datasets(self) -> tuple[Any, Any]:
+        """The Dataset to train on, and one to evaluate on or None. Their items are (inputs, target)."""
+
+    @cached_property
+    def by_role(self) -> dict[str, Any]:
+        seed_host([self.config.seed])  # so that every process draws the same random_split
+        pair = self.datasets()
+        if not (isinstance(pair, tuple | list) and len(pair) == 2 and pair[0] is not None):
+            raise UserError("`datasets` must return two things: (train, eval), or (train, None).")
+        for dataset in (one for one in pair if one is not None):
+            if isinstance(dataset, DataLoader | IterableDataset) or not hasattr(dataset, "__len__"):
+                raise UserError(
+                    f"`datasets` returned a {type(dataset).__name__}, which has no items by number. "
+                    "Return a Dataset with __len__ and __getitem__; for a DataLoader, its `.dataset`."
+                )
+        return dict(zip(("train", "eval"), pair))
+
+    def _extensions(self) -> Extensions:
+        return DatasetExtensions(self)
+
+    @cached_property
+    def summed(self) -> Summed | None:
+        """None for a task with a `loss` of its own, in which each item counts once."""
+        if type(self).loss is not DatasetTask.loss and not is_matched(self.criterion):
+            return None
+        if self.criterion is None:
+            raise UserError(f"Set `criterion` on {type(self).__name__}, as in criterion = nn.MSELoss().")
+        return Summed(self.criterion)
+
+    @cached_property
+    def classifies(self) -> bool:
+        """Whether an item has one class, and not one for each pixel or token."""
+        target = self.load({"role": "train", "item": 0}, None)["targets"]
+        return bool(self.summed and self.summed.of_classes and target.ndim == int(target.is_floating_point()))
+
+    metrics: Any = property(lambda self: ("accuracy", "f1") if self.classifies else ())
+    report_kind: Any = property(lambda self: "classes" if self.classifies else "other")
+
+    def read(self, source: Source) -> Iterator[Row]:
+        dataset = self.by_role[source.role]
+        size = 0 if dataset is None else len(dataset)
+        if not size:
+            raise UserError(
+                f"`datasets` returned no items for the role `{source.role}`. --{source.role}_data does "
+                f"nothing, unless it reads self.config.{source.role}_data."
+            )
+        mark = self.fingerprint(source.role, size)
+        return ({"role": source.role, "item": item, "of": mark} for item in range(size))
+
+    def fingerprint(self, role: str, size: int) -> str:
+        """Of a few targets. It shows other data on another process or at a resume, without reading it all."""
+        rows = [{"role": role, "item": item} for item in range(0, size, -(-size // ITEMS_COMPARED))]
+        first, again = ([self.load(row, None) for row in rows] for _ in range(2))
+        if digest(first) != digest(again):
+            if self.own_randomness or not self.config.rules.strict:
+                return ""
+            raise UserError(
+                "The Dataset draws random numbers that --seed doesn't reach, so results would depend on the "
+                "devices. Draw from torch, numpy.random or random, and not from a generator of its own. To "
+                "go on without the promise, set `own_randomness = True` on the task."
+            )
+        targets = [item["targets"] for item in first]  # rounded, since machines differ in the last bits
+        return digest([target.half() if isinstance(target, Tensor) else target for target in targets])
+
+    def input_of(self, row: Row) -> None:
+        return None
+
+    def encode(self, row: Row) -> Example:
+        """Items that are padded are fetched once beforehand, since steps are split by length."""
+        data = {"role": row["role"], "item": row["item"]}
+        loaded = self.load(data, None) if self.padding else {}
+        return Example(data, max((len(loaded[key]) for key in self.padding), default=1))
+
+    def load(self, data: Data, rng: np.random.Generator | None) -> Data:
+        # Transforms draw from the global generators: differently in each epoch, but alike in evaluation.
+        seed_host(rng.integers(2**32, size=4).tolist() if rng else [self.config.seed, data["item"]])
+        item = self.by_role[data["role"]][data["item"]]
+        if not (isinstance(item, tuple | list) and len(item) == 2):
+            raise UserError(
+                f"Item {data['item']} of the Dataset is a {type(item).__name__}, and not a pair. Return "
+                "(inputs, target) from __getitem__; several inputs go into one tuple or dict."
+            )
+        target = self.summed.cast(torch.as_tensor(item[1])) if self.summed else item[1]
+        return {"inputs": item[0], "targets": target, "item": data["item"]}
+
+    def collate(self, examples: list[Data], length: int | None) -> Batch:
+        try:
+            batch = super().collate(examples, length) if self.padding else default_collate(examples)
+        except (RuntimeError, TypeError) as error:
+            raise UserError(
+                f"The Dataset's items can't be stacked ({error}). Make them tensors of one shape, or pad "
+                'them: padding = {"inputs": 0} on the task.'
+            ) from error
+        return {k: v.float() if getattr(v, "dtype", None) == torch.float64 else v for k, v in batch.items()}
+
+    def loss(self, output: Any, batch: Batch) -> Tensor | dict[str, Tensor]:
+        return (self.summed or Summed(self.criterion))(output, batch["targets"])
+
+    def predict(self, model: nn.Module, output: Any, batch: Batch) -> Tensor | dict[str, Tensor]:
+        line = {"item": batch["item"], "prediction": output, "label": batch["targets"]}
+        if self.summed and self.summed.of_classes:
+            line |= likeliest(output) if self.classifies else {"prediction": output.argmax(dim=1)}
+            if batch["targets"].is_floating_point():
+                line["label"] = batch["targets"].argmax(dim=1)
+        return {k: v for k, v in line.items() if isinstance(v, Tensor) and v.shape[1:].numel() <= MOST_VALUES}
+
+    def decode(self, row: Row, predicted: list[Any]) -> Prediction:
+        line = {"item": row["item"], "prediction": None} | super().decode(row, predicted)
+        if self.classifies and line.get("label") == getattr(self.criterion, "ignore_index", None):
+            line.pop("label", None)
+        return line
+
+    def describe(self, row: Row) -> str:
+        return f"item {row['item']}"
+
+    def show(self, data: Data) -> str:
+        return super().show(self.load(data, None))
+
+
+@dataclass
+class DatasetExtensions(Extensions):
+    task: DatasetTask
+
+    caches = False
+    flags_to_read = sorted(OF_FILES)
+
+    @property
+    def eval_sample(self) -> str | None:  # type: ignore[override]
+        return None if self.task.by_role["eval"] is None else self.task.sample
+
+    def count_targets(self, loaded: Data) -> float:
+        return self.task.summed.count(loaded["targets"]) if self.task.summed else 1

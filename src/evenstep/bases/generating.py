@@ -1,0 +1,127 @@
+"""Decoding that gives the same text whatever else is in the batch: what seq2seq and chat share."""
+
+import copy
+import logging
+from functools import cached_property
+from typing import Any
+
+import torch
+import yaml
+from torch import Tensor, nn
+
+from evenstep.bases.text import TextTask
+from evenstep.lib.errors import UserError, listing
+from evenstep.lib.model_files import only_errors_logged
+from evenstep.lib.readers import Row
+from evenstep.task import Prediction
+
+logger = logging.getLogger(__name__)
+
+SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
+UNREMARKABLE = ("bos_token_id", "decoder_start_token_id", "use_cache", "transformers_version")
+
+
+class GeneratingTask(TextTask):
+    report_kind = "text"
+
+    @property
+    def generates(self) -> bool:  # type: ignore[override]
+        return self.config.max_new_tokens > 0
+
+    @property
+    def new_tokens(self) -> int:
+        """--max_new_tokens, as far as the model has positions for them."""
+        room = self.positions and (self.positions // 2 if self.causal else self.positions - 1)
+        return min(self.config.max_new_tokens, room or self.config.max_new_tokens)
+
+    @cached_property
+    def inherited(self) -> Any:
+        """The model's own generation config."""
+        return self.files.load_generation_config()
+
+    @cached_property
+    def ends(self) -> list[int]:
+        """The tokens at which generation stops."""
+        own = self.inherited.eos_token_id
+        return sorted({*self.end_tokens(), *(own if isinstance(own, list) else [own])} - {None})
+
+    def end_tokens(self) -> list[Any]:
+        return [self.tokenizer.eos_token_id]
+
+    def fixed_settings(self) -> dict[str, Any]:
+        """What the run decides, whatever the model says. It decodes greedily or by beam search."""
+        tokens = {"eos_token_id": self.ends, "pad_token_id": self.tokenizer.pad_token_id}
+        search = {"do_sample": False, "num_beams": self.config.num_beams, "num_return_sequences": 1}
+        length = {"max_new_tokens": self.new_tokens, "max_length": None}
+        return tokens | (search | length | dict.fromkeys(SAMPLING) if self.generates else {})
+
+    def load_model(self, dtype: torch.dtype | str, settings: dict[str, Any]) -> Any:
+        """The generation config goes on the model, so that it is saved as it was used."""
+        model, fixed = super().load_model(dtype, settings), self.fixed_settings()
+        generation = model.generation_config = copy.deepcopy(self.inherited)
+        for setting in self.config.generation_settings or ():
+            name, equals, value = setting.partition("=")
+            if not equals or name in fixed or name not in vars(generation):
+                raise UserError(
+                    f"--generation_settings {setting}: write name=value, with a name of transformers' "
+                    f"GenerationConfig. The run itself sets {listing(fixed, 7)}."
+                )
+            setattr(generation, name, yaml.safe_load(value))
+        vars(generation).update(fixed, _from_model_config=False)
+        if self.generates:
+            self.decided["Decoding"] = self.describe_decoding(generation, hidden=(*fixed, *UNREMARKABLE))
+        return model
+
+    def describe_decoding(self, generation: Any, hidden: tuple[str, ...]) -> str:
+        others = sorted(
+            f"{name}={value}"
+            for name, value in generation.to_diff_dict().items()
+            if name not in hidden and not name.startswith(("_", "output_"))
+        )
+        stops = f"up to {listing(self.tokenizer.convert_ids_to_tokens(self.ends))}"
+        return f"{stops}; {' '.join(others)} (--generation_settings changes these)" if others else stops
+
+    def generate(self, model: Any, inputs: dict[str, Tensor]) -> Tensor:
+        """The new tokens of each example."""
+        ids, mask = inputs["input_ids"], inputs["attention_mask"]
+        if not self.generates:
+            return ids[:, :0]
+        settings = model.generation_config
+        if self.causal and (settings.min_length or settings.no_repeat_ngram_size):  # these count the padding
+            alone = [self.decoded(model, one[real.bool()][None]) for one, real in zip(ids, mask)]
+            return nn.utils.rnn.pad_sequence([one[0] for one in alone], True, self.ends[0])
+        if self.causal:  # a repetition penalty sees the padding, so pad with a token that the prompt has
+            ids = ids.where(mask.bool(), ids[:, -1:])
+        return self.decoded(model, ids, mask)
+
+    def decoded(self, model: Any, ids: Tensor, mask: Tensor | None = None) -> Tensor:
+        mask = torch.ones_like(ids) if mask is None else mask
+        with only_errors_logged():
+            tokens = model.generate(input_ids=ids, attention_mask=mask, use_cache=True, synced_gpus=False)
+        return tokens[:, ids.shape[1] if self.causal else 1 :]
+
+    def decode(self, row: Row, predicted: list[Any]) -> Prediction:
+        tokens = predicted[0]
+        length = next((index for index, token in enumerate(tokens) if token in self.ends), len(tokens))
+        text = self.tokenizer.decode(tokens[:length], skip_special_tokens=True).strip()
+        line: Prediction = {"prediction": text if self.generates else None}
+        if "label" in row:
+            line["label"] = row["label"]
+        if self.generates and length >= self.new_tokens - 1:  # some models force an end into the last place
+            line["hit_length_limit"] = True
+        return line
+
+    def measure(self, lines: list[Prediction], loss: float) -> dict[str, float]:
+        if not self.generates:
+            return {}
+        cut_off = sum("hit_length_limit" in line for line in lines)
+        if cut_off:
+            logger.warning(f"{cut_off:,} of {len(lines):,} outputs hit the length limit, --max_new_tokens.")
+        return super().measure(lines, loss) | {"hit_length_limit": cut_off}
+
+    def loading_code(self) -> list[str]:
+        lines = super().loading_code()
+        if self.saves_adapter:  # which would otherwise decode as its base does
+            own = "base.generation_config = transformers.GenerationConfig.from_pretrained(folder)"
+            lines.insert(next(i for i, line in enumerate(lines) if line.startswith("model =")), own)
+        return lines

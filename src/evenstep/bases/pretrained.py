@@ -1,0 +1,216 @@
+"""What the tasks around a transformers model share: loading it, LoRA and saving it."""
+
+import logging
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+import transformers
+from torch import nn
+
+from evenstep.bases.heads import (
+    fold_scale,
+    has_head,
+    label_names,
+    rearrange_head,
+    rows_to_keep,
+    scale_head,
+)
+from evenstep.bases.lora import add_adapters, merged, without_adapters
+from evenstep.config import Config
+from evenstep.lib.errors import UserError, listing
+from evenstep.lib.extensions import Extensions
+from evenstep.lib.frozen import hold_frozen_in
+from evenstep.lib.model_files import ADAPTED_CONFIG, ModelFiles, explaining_failure
+from evenstep.lib.storage import MODEL_NOTES, changed_names, model_checksums, read_model_notes
+from evenstep.task import Task
+
+logger = logging.getLogger(__name__)
+
+LABEL_SETTINGS = ("id2label", "label2id", "num_labels")
+
+
+class Pretrained(Task, Extensions):
+    """A subclass sets `auto_class`, and what it needs of `Extensions`, such as `default_model`."""
+
+    auto_class: ClassVar[str]
+    is_pretrained = True
+
+    def _extensions(self) -> Extensions:
+        return self
+
+    @cached_property
+    def files(self) -> ModelFiles:
+        config, run = self.config, self.config.resumed
+        is_runs_model = run and run["flags"].get("model") == config.model  # another is refused later
+        commit = run["model_commit"] if is_runs_model else None
+        return ModelFiles(config, config.model or self.default_model or "", commit)
+
+    model_commit: Any = property(lambda self: self.files.commit)
+    base_model: Any = property(lambda self: self.files.base)
+
+    @property
+    def frozen_type(self) -> torch.dtype:
+        """What autocast would round a frozen matrix to in every pass, so it may as well be held in that."""
+        return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.config.precision, torch.float32)
+
+    @property
+    def source(self) -> str:
+        return self.files.source
+
+    @cached_property
+    def model_config(self) -> Any:
+        config = self.files.load_config()
+        if self.files.is_adapter and self.auto_class.endswith("Classification"):
+            config.architectures = [self.auto_class]  # its base may have no head, but the adapter has one
+        return config
+
+    def head_settings(self) -> dict[str, Any]:
+        """What to change in the model's config, such as its labels."""
+        return {}
+
+    def build_model(self) -> nn.Module:
+        """In float32 whatever the checkpoint's type, since 16-bit weights would round small updates away."""
+        is_adapted = self.config.lora or self.files.is_adapter
+        is_narrow = is_adapted and self.frozen_type != torch.float32  # it might not even fit in float32
+        settings, own = self.head_settings(), self.model_config
+        names = list(settings.get("id2label", {}).values())
+        relabels = names and has_head(own) and not self.config.from_scratch and names != label_names(own)
+        as_trained = {key: value for key, value in settings.items() if key not in LABEL_SETTINGS}
+
+        model = self.load_model("auto" if is_narrow else torch.float32, as_trained if relabels else settings)
+        if self.files.is_adapter:
+            model = self.with_its_adapter(model)
+        whole = list(self.untrained)  # with LoRA, layers that the base doesn't have must be saved whole
+        if relabels:
+            whole.append(self.relabel(without_adapters(model), names))
+            model.config.update(settings)
+        if mean := settings.get("target_mean"):
+            is_trained = has_head(own) and not (self.untrained or self.config.from_scratch)
+            layer = scale_head(without_adapters(model), mean, settings["target_std"], is_trained)
+            whole += [layer] if layer not in whole else []
+        if self.config.lora and not self.files.is_adapter:
+            model = add_adapters(model, self.config, whole, self.files.commit, **self.lora_settings(model))
+        if is_narrow:
+            hold_frozen_in(self.frozen_type, model)
+        return model
+
+    def relabel(self, model: Any, names: list[str]) -> str:
+        """Give a trained head these classes. Returns its layer's name."""
+        old = label_names(self.model_config)
+        rows, self.decided["Head"] = rows_to_keep(old, names, were_given=bool(self.config.labels))
+        layer = rearrange_head(model, len(old), rows)
+        if None in rows and layer not in self.untrained:
+            self.untrained = [*self.untrained, layer]
+        return layer
+
+    def load_model(self, dtype: torch.dtype | str, settings: dict[str, Any]) -> Any:
+        auto, files, config = getattr(transformers, self.auto_class), self.files, self.files.load_config()
+        config.update(settings)
+        if hasattr(config, "rescale_every"):  # RWKV would halve weights to evaluate, and we would save those
+            config.rescale_every = 0
+        if self.config.from_scratch:
+            with explaining_failure(files.base):
+                return auto.from_config(
+                    config, dtype=torch.float32, trust_remote_code=files.trust_remote_code
+                )
+        model, report = files.load(
+            auto,
+            files.base,
+            config=config,
+            dtype=dtype,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+        new = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+        if self.auto_class == "AutoModel":  # whose pooler only a head would use
+            new = {name for name in new if not name.startswith("pooler.")}
+        self.untrained = sorted({name.rpartition(".")[0] for name in new})
+        return model
+
+    def with_its_adapter(self, model: Any) -> Any:
+        import peft
+
+        config, base, stored = self.config, self.files.base, self.files.adapter
+        before = not config.from_scratch and read_model_notes(self.source).get("base")
+        if changed := before and changed_names(before, model_checksums(base, weights=True)):
+            raise UserError(
+                f"{base} has changed since the adapter was trained on it, in {listing(changed)}. Put the "
+                f"original back or, if it is the same model, delete `base` in {self.source}/{MODEL_NOTES}."
+            )
+        if stored.get("task_type") not in (None, self.lora_task_type):
+            raise UserError(
+                f"{self.source} is an adapter for another task. Make a whole model of it first: train.py "
+                "--resume --merge_lora --output_dir RUN, where RUN is the run that trained it."
+            )
+        targets = stored.get("target_modules")
+        own = {"lora_r": stored.get("r"), "lora_alpha": stored.get("lora_alpha")}
+        own["lora_target_modules"] = (
+            sorted({one.rpartition(".")[2] for one in targets}) if isinstance(targets, list) else None
+        )
+        for flag in own:
+            if getattr(config, flag) not in (getattr(Config, flag), own[flag]):
+                logger.warning(f"--{flag} does nothing: {self.source} has adapters, which keep their own.")
+        config.settle(lora=True, **own)
+        self.decided["LoRA"] = (
+            "the model's own adapters; to train all weights, merge them first with --merge_lora"
+        )
+        with explaining_failure(self.source):
+            model = peft.PeftModel.from_pretrained(model, self.source, is_trainable=True, torch_device="cpu")
+        saved = [
+            name for name, part in without_adapters(model).named_modules() if hasattr(part, "modules_to_save")
+        ]
+        self.untrained = [
+            name for name in self.untrained if not f"{name}.".startswith(tuple(f"{one}." for one in saved))
+        ]
+        adapter = model.peft_config["default"]
+        adapter.base_model_name_or_path, adapter.revision = base, self.files.commit
+        return model
+
+    def lora_settings(self, model: Any) -> dict[str, Any]:
+        return {"task_type": self.lora_task_type or None}
+
+    @property
+    def saves_adapter(self) -> bool:  # type: ignore[override]
+        """Adapters on random weights are merged, since nothing else would keep those weights."""
+        config = self.config
+        return (config.lora or self.files.is_adapter) and not (config.merge_lora or config.from_scratch)
+
+    def save(self, model: Any, folder: Path) -> None:
+        fold_scale(model)
+        if hasattr(model, "peft_config") and not self.saves_adapter:
+            model = merged(model)
+        inner = without_adapters(model)
+        if inner is not model:
+            inner.config.to_json_file(folder / ADAPTED_CONFIG)
+        if not inner.can_generate():
+            model.save_pretrained(folder)
+            return
+        # transformers loads generation settings that it refuses to save, such as an idle temperature.
+        generation, inner.generation_config = inner.generation_config, transformers.GenerationConfig()
+        model.save_pretrained(folder)
+        inner.generation_config = generation
+        generation.to_json_file(folder / "generation_config.json")
+
+    def loading_code(self) -> list[str]:
+        trust = ", trust_remote_code=True" if self.config.trust_remote_code else ""
+        load = f"transformers.{self.auto_class}.from_pretrained"
+        if not self.saves_adapter:
+            return ["import transformers", f"model = {load}(folder{trust})"]
+        base = "adapter.base_model_name_or_path"
+        base = f'f"{{folder}}/{{{base}}}"' if Path(self.files.base).is_dir() else base
+        return [
+            "import peft, transformers",
+            "adapter = peft.PeftConfig.from_pretrained(folder)",
+            f'file = transformers.utils.cached_file(folder, "{ADAPTED_CONFIG}")',
+            f"config = transformers.AutoConfig.from_pretrained(file{trust})",
+            f"base = {load}(",
+            f"    {base}, revision=adapter.revision, config=config,",
+            f'    dtype="float32", ignore_mismatched_sizes=True{trust},',
+            ")",
+            "model = peft.PeftModel.from_pretrained(base, folder)",
+        ]
+
+    def restore(self, model: nn.Module, folder: Path) -> None:
+        """`build_model` has loaded the weights."""

@@ -1,1 +1,0 @@
-"""Rows -> encoded examples -> global batches -> micro-batches."""

@@ -1,0 +1,1 @@
+"""From a global batch to one process's micro-batches."""

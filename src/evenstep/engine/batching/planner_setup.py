@@ -1,0 +1,113 @@
+"""The planner for a task and its model on a device: what may share a micro-batch, and in which shapes."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import islice
+
+from evenstep.config import Config
+from evenstep.engine.batching import limits
+from evenstep.engine.batching.buckets import Buckets, choose_buckets, evenly
+from evenstep.engine.batching.planning import Planner, micro_batch_overhead
+from evenstep.engine.data.global_batches import GlobalBatch, batches_by_length, global_batches
+from evenstep.engine.data.splits import Split
+from evenstep.engine.distributed.backend import Backend
+from evenstep.engine.model.module import TaskModule
+from evenstep.lib.extensions import extensions_of
+from evenstep.lib.shapes import Shape
+
+MAX_EVAL_EXAMPLES = 256
+MAX_GENERATING_EXAMPLES = 64
+BATCHES_TRIED, EXAMPLES_TRIED = 400, 30_000  # at most, to choose fixed shapes
+PACKED_LENGTH = 2  # of a fixed shape's sequences, at most and on average, in longest examples
+
+
+def make_planner(
+    module: TaskModule, config: Config, split: Split, backend: Backend, training: bool
+) -> Planner:
+    processes = backend.accelerator.num_processes
+    device, most = next(module.parameters()).device.type, config.max_micro_batch_size or math.inf
+    if not training:
+        most = min(most, MAX_GENERATING_EXAMPLES if module.task.generates else MAX_EVAL_EXAMPLES)
+    # A model's own loss is one number for a micro-batch, so it is exact only for one example. And where
+    # shapes compile and padding is ruled out, one example at a time makes the fewest of them.
+    compiles = (backend.fixed_shapes and device != "cpu") or (config.torch_compile and training)
+    if extensions_of(module.task).model_aux_loss or (compiles and avoids_padding(module, training)):
+        most = 1
+    longest = max(int(split.examples.lengths.max(initial=1)), (split.stream and module.task.max_length) or 1)
+    if device == "cpu":
+        max_tokens = limits.tokens_on_a_cpu(module, config, longest, training)
+    elif config.max_micro_batch_size:
+        max_tokens = math.inf
+    else:
+        attended = longest * (
+            PACKED_LENGTH if backend.fixed_shapes and module.fast_paths.packs and training else 1
+        )
+        max_tokens = limits.tokens_that_fit(module, attended, backend, training)
+    planner = Planner(
+        processes,
+        overhead=micro_batch_overhead(device, *limits.count_weights(module)),
+        max_examples=most,
+        max_tokens=max_tokens,
+        packed=module.fast_paths.packs and (training or not module.task.generates),
+        lockstep=backend.lockstep,
+        virtual_devices=virtual_devices(module, config, training),
+    )
+    if compiles and not avoids_padding(module, training):
+        planner.buckets = make_buckets(planner, module, config, split, longest, training)
+    return planner
+
+
+def make_buckets(
+    planner: Planner, module: TaskModule, config: Config, split: Split, longest: int, training: bool
+) -> Buckets:
+    examples = split.examples
+    if training:
+        batches: Iterable[GlobalBatch] = global_batches(examples.with_targets(), config, 0)
+        batches = islice(batches, min(BATCHES_TRIED, math.ceil(EXAMPLES_TRIED / config.batch_size)))
+    else:
+        batches = evaluation_batches(module, config, split, planner.processes)
+        batches = batches[:: math.ceil(len(examples) / EXAMPLES_TRIED)]
+    tried = [batch.examples.lengths.tolist() for batch in batches]
+    devices = planner.virtual_devices or planner.processes
+    local = math.ceil((config.batch_size if training else len(tried[0])) / devices)
+
+    size = local if planner.virtual_devices else evenly(local, planner.max_examples)
+    one_size = size if planner.virtual_devices else evenly(size, planner.max_tokens / longest)
+    candidates = [Buckets(one_size, longest)]
+    # Smaller sizes for longer buckets need more dummy examples, which BatchNorm and a coupled loss see.
+    if not (
+        planner.virtual_devices or module.dependence.coupling or (training and module.dependence.batch_norm)
+    ):
+        budgets = {min(planner.max_tokens, size * longest / 2**halvings) for halvings in range(7)}
+        candidates += [Buckets(size, longest, budget) for budget in sorted(budgets)]
+    if planner.packed and training:  # evaluation is sorted by length, which leaves little to gain
+        sequences = math.ceil(one_size * examples.lengths.mean() / (PACKED_LENGTH * longest))
+        candidates.append(Buckets(one_size, longest, sequences=sequences))
+
+    def try_out(buckets: Buckets) -> list[list[Shape]]:
+        trial = replace(planner, buckets=buckets, processes=devices)
+        return [[part.shape for part in trial.plan(lengths, 0) if part.shape] for lengths in tried]
+
+    most_buckets = 2 if config.torch_compile else None if training else 3
+    return choose_buckets(candidates, try_out, planner.overhead, most_buckets)
+
+
+def evaluation_batches(module: TaskModule, config: Config, split: Split, processes: int) -> list[GlobalBatch]:
+    """The examples of each gather. A loss that couples examples gets batches as large as in training."""
+    size = (
+        config.batch_size
+        if virtual_devices(module, config, training=False)
+        else MAX_EVAL_EXAMPLES * processes
+    )
+    return batches_by_length(split.examples, size)
+
+
+def virtual_devices(module: TaskModule, config: Config, training: bool) -> int | None:
+    """Dropout and BatchNorm rest in evaluation. Only a loss that couples examples needs a fixed split."""
+    return config.virtual_devices if training or module.dependence.coupling else None
+
+
+def avoids_padding(module: TaskModule, training: bool) -> bool:
+    """Micro-batches of one length have few rows, which would do BatchNorm more harm than padding does."""
+    return module.dependence.padding and not (training and module.dependence.batch_norm)

@@ -1,0 +1,1 @@
+"""From rows to encoded examples, and from those to the global batch of each step."""

@@ -1,0 +1,201 @@
+"""Rows and examples on disk, in `datasets`' cache: made by one process, memory-mapped by all."""
+
+import gc
+import io
+import json
+import logging
+import os
+import pickle
+import sys
+import tempfile
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from logging.handlers import BufferingHandler
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import datasets
+import numpy as np
+import pyarrow as pa
+from filelock import FileLock
+from torch import Tensor
+
+from evenstep.lib.errors import UserError
+from evenstep.lib.storage import checksum, remove, write_json, written_aside
+
+if sys.platform != "win32":  # which by itself refuses to delete a file that is open
+    import fcntl
+
+logger = logging.getLogger("evenstep")
+
+CHUNK = 1000
+DAYS_KEPT = 30
+Entry = tuple[Any, tuple[int, ...]]
+"""A value to store, and some numbers about it that can be read without unpickling it."""
+
+
+@dataclass(frozen=True)
+class Stored(Sequence):
+    """A list of Python values that stays on disk. Pickled one by one, so no type is guessed or changed."""
+
+    values: pa.ChunkedArray
+    numbers: np.ndarray
+    order: np.ndarray
+    summary: dict[str, Any] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice | np.ndarray):
+            return replace(self, order=self.order[index])
+        return pickle.loads(self.values[int(self.order[index])].as_py())
+
+    def __iter__(self) -> Iterator[Any]:
+        return (pickle.loads(self.values[place].as_py()) for place in self.order.tolist())
+
+
+def cache_folder() -> Path:
+    folder = Path(datasets.config.HF_DATASETS_CACHE) / "evenstep"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UserError(
+            f"Can't write to the cache, {folder}: {error.strerror}. Set HF_DATASETS_CACHE to another folder."
+        ) from error
+    return folder
+
+
+def cached(
+    key: str | None,
+    make: Callable[[dict[str, Any]], Iterable[Entry]],
+    is_current: Callable[[Stored], bool] = lambda stored: True,
+) -> Stored:
+    """Store what `make` yields, unless it is stored under this key. With no key, it is made every time.
+
+    `make` may put JSON values in the dict that it is given; they come back as `summary`. Its messages are
+    stored too, so that a warning isn't lost with the second run.
+    """
+    folder = cache_folder()
+    if key is None:
+        with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as private:
+            write_entries(Path(private) / "data.arrow", make)
+            return replayed(read_entries(Path(private) / "data.arrow"))
+    path = folder / f"{key}.arrow"
+    # A file lock and not a barrier: it also does the right thing for machines that share no cache.
+    with FileLock(path.with_suffix(".lock")):
+        try:
+            if is_current(stored := read_entries(path)):
+                return replayed(stored)
+        except FileNotFoundError:
+            pass
+        except (OSError, ValueError, KeyError):
+            logger.warning(f"{path} in the cache is damaged, and is made again.")
+        write_entries(path, make)
+        return replayed(read_entries(path))
+
+
+def write_entries(path: Path, make: Callable[[dict[str, Any]], Iterable[Entry]]) -> None:
+    schema = pa.schema({"value": pa.large_binary(), "numbers": pa.list_(pa.int32())})
+    summary: dict[str, Any] = {}
+    with (
+        sparing_old_objects(),
+        collecting_messages() as records,
+        written_aside(path) as partial,
+        pa.OSFile(str(partial), "wb") as file,
+        pa.ipc.new_stream(file, schema) as writer,
+    ):
+        for chunk in chunks(make(summary), CHUNK):
+            columns = [[pickled(value) for value, _ in chunk], [numbers for _, numbers in chunk]]
+            writer.write_batch(pa.record_batch(columns, schema=schema))
+    summary["messages"] = [(record.levelno, record.getMessage()) for record in records]
+    write_json(path.with_suffix(".json"), {"summary": summary, "checksum": checksum(path)})
+
+
+@contextmanager
+def sparing_old_objects() -> Iterator[None]:
+    """Otherwise the garbage collector would walk all of torch and transformers again for every few chunks."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+class Compact(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """A slice of a tensor would be pickled with all of that tensor."""
+        is_slice = (
+            type(value) is Tensor and not value.is_sparse and value.untyped_storage().nbytes() > value.nbytes
+        )
+        return value.clone().__reduce_ex__(pickle.DEFAULT_PROTOCOL) if is_slice else NotImplemented
+
+
+def pickled(value: Any) -> bytes:
+    Compact(file := io.BytesIO()).dump(value)
+    return file.getvalue()
+
+
+def read_entries(path: Path) -> Stored:
+    notes = json.loads(path.with_suffix(".json").read_text(encoding="utf-8"))
+    if notes["checksum"] != checksum(path):
+        raise ValueError("it has changed")
+    table = datasets.table.MemoryMappedTable.from_file(str(path)).table
+    numbers = [chunk.flatten().to_numpy().reshape(len(chunk), -1) for chunk in table["numbers"].chunks]
+    joined = np.concatenate(numbers) if numbers else np.empty((0, 0), np.int32)
+    weakref.finalize(joined, hold(path).close)  # every slice of the entry refers to these numbers
+    return Stored(table["value"], joined, np.arange(len(table)), notes["summary"])
+
+
+def replayed(stored: Stored) -> Stored:
+    for level, message in stored.summary["messages"]:
+        logger.log(level, message)
+    return stored
+
+
+def hold(path: Path, *, alone: bool = False) -> BinaryIO:
+    """Any number of runs may hold an entry. `alone` raises OSError if one does."""
+    file = path.open("r+b" if alone else "rb")
+    if sys.platform != "win32":
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB if alone else fcntl.LOCK_SH)
+    with suppress(OSError):  # it may be another user's
+        os.utime(path)
+    return file
+
+
+def remove_unused() -> None:
+    """Also what killed runs left half written."""
+    folder, oldest = cache_folder(), time.time() - DAYS_KEPT * 24 * 3600
+    for path in (*folder.glob("[!.]*.arrow"), *folder.glob(".partial-*"), *folder.glob("tmp*")):
+        with suppress(OSError):  # it is held, or another process was first
+            if path.stat().st_mtime < oldest:
+                with FileLock(path.with_suffix(".lock"), timeout=0):
+                    if path.is_file():
+                        hold(path, alone=True).close()
+                    for part in (path, path.with_suffix(".json")):
+                        remove(part)
+                remove(path.with_suffix(".lock"))
+
+
+@contextmanager
+def collecting_messages() -> Iterator[list[logging.LogRecord]]:
+    """Collect our messages instead of showing them."""
+    collector, before = BufferingHandler(sys.maxsize), (logger.handlers, logger.propagate, logger.level)
+    logger.handlers, logger.propagate = [collector], False
+    logger.setLevel(logging.INFO)
+    try:
+        yield collector.buffer
+    finally:
+        logger.handlers, logger.propagate = before[:2]
+        logger.setLevel(before[2])
+
+
+def chunks(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
+    iterator = iter(items)
+    while chunk := list(islice(iterator, size)):
+        yield chunk

@@ -1,0 +1,177 @@
+"""What the loops need to know of the hardware. This class is one device or DDP; FSDP and XLA extend it."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.utils.checkpoint
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+from evenstep.lib.errors import plural
+from evenstep.lib.layers import scratch_buffers
+
+Rebuild = Callable[[], nn.Module]
+"""Makes a module like the one in training, on the CPU."""
+
+USUAL_MEMORY = 16e9  # bytes, for a device that doesn't tell: what a T4 and a TPU v5e have
+
+
+class Backend:
+    name = "DDP"
+    lockstep = False
+    """Whether all processes must run the same number of micro-batches. Then none can retry alone."""
+
+    sharded = False
+
+    def __init__(self, accelerator: Accelerator, precision: str) -> None:
+        self.accelerator, self.precision = accelerator, precision
+
+    @property
+    def fuses_optimizer(self) -> bool:
+        return self.accelerator.device.type in ("cpu", "cuda", "xpu", "mps")
+
+    @property
+    def fixed_shapes(self) -> bool:
+        """Whether each new shape costs a compilation. TorchTPU's device type is "tpu"."""
+        return self.accelerator.device.type in ("xla", "tpu")
+
+    @property
+    def pins_memory(self) -> bool:
+        """Only then may a copy to the device go on in the background. MPS would read freed memory."""
+        return self.accelerator.device.type == "cuda"
+
+    def memory(self) -> float:
+        """The device's whole memory in bytes. What is free now would differ from run to run."""
+        device = self.accelerator.device
+        if device.type in ("cuda", "xpu"):
+            return torch.get_device_module(device).get_device_properties(device).total_memory
+        return torch.mps.recommended_max_memory() if device.type == "mps" else USUAL_MEMORY
+
+    def has_memory_to_spare(self) -> bool:
+        """Whether a third of it has never been needed. Only CUDA can tell."""
+        device = self.accelerator.device
+        if device.type != "cuda":
+            return False
+        free, _ = torch.cuda.mem_get_info(device)
+        return free > torch.cuda.max_memory_reserved(device) / 2
+
+    def release_cached_memory(self) -> None:
+        """Apple's GPU keeps buffers for each shape that it has seen, and would come to swap."""
+        is_mps = self.accelerator.device.type == "mps"
+        if is_mps and torch.mps.driver_allocated_memory() > 0.8 * self.memory():
+            torch.mps.empty_cache()
+
+    def describe(self) -> str:
+        device, count = self.accelerator.device, self.accelerator.num_processes
+        kind = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
+        if device.type == "cpu":
+            kind += f" ({plural(torch.get_num_threads(), 'thread')})"
+        precision = "float32" if self.precision == "no" else f"{self.precision} over float32 weights"
+        how = f" with {self.name}" if count > 1 and self.name != kind else ""
+        return f"{count} x {kind}{how}, {precision}"
+
+    def place(self, module: nn.Module) -> None:
+        """Ready the module for an optimizer and for `accelerator.prepare`."""
+        module.to(self.accelerator.device)
+
+    def check_prepared(self, model: nn.Module) -> None:
+        """Refuse what `accelerator.prepare` returned, if it isn't what was asked for."""
+
+    def prepare_to_evaluate(self, module: nn.Module) -> None:
+        """For eval.py, which needs mixed precision but no DDP wrapper."""
+        self.accelerator.prepare_model(module, evaluation_mode=True)
+
+    def autocast(self) -> AbstractContextManager:
+        return nullcontext()  # `accelerator.prepare` has wrapped the model's forward in one
+
+    def run_graph(self) -> None:
+        """Start what has been computed lazily so far. It doesn't wait for the result."""
+
+    def read(self, value: Tensor) -> float:
+        self.run_graph()
+        return value.item()
+
+    def skip_step(self) -> None:
+        """Called in place of `optimizer.step()`."""
+        if self.accelerator.scaler is not None:
+            self.accelerator.scaler.update()  # fp16 overflowed, so go on with a lower loss scale
+
+    def recompute_activations(self, module: nn.Module) -> None:
+        """Gradient checkpointing, layer by layer, for any model."""
+
+        def forward(layer: nn.Module, plain: Callable, *args: Any, **kwargs: Any) -> Any:
+            calls = itertools.count()
+
+            def run(*args: Any) -> Any:
+                with scratch_buffers(layer) if next(calls) else nullcontext():  # BatchNorm must count once
+                    return plain(*args, **kwargs)
+
+            return self.checkpointed(run, *args) if torch.is_grad_enabled() else run(*args)
+
+        for layer in layers_of(module):
+            layer.forward = partial(forward, layer, layer.forward)
+
+    def checkpointed(self, run: Callable, *args: Any) -> Any:
+        device = self.accelerator.device
+        if device.type not in ("cpu", "cuda"):  # on MPS, torch would recompute with other dropout masks
+            run = with_same_random_numbers(run, torch.get_device_module(device))
+        return torch.utils.checkpoint.checkpoint(run, *args, use_reentrant=False)
+
+    @contextmanager
+    def evaluating(self, module: nn.Module, rebuild: Rebuild, generates: bool) -> Iterator[Any]:
+        """The module to evaluate with. It isn't the DDP wrapper, which hangs if a process has no batch."""
+        self.broadcast_buffers(module)
+        yield module
+
+    def broadcast_buffers(self, module: nn.Module) -> None:
+        """BatchNorm's statistics differ by process. The main one's are saved, so they are the ones scored."""
+        if self.accelerator.num_processes > 1:
+            for buffer in saved_buffers(module).values():
+                dist.broadcast(buffer, src=0)
+
+    def whole(self, module: nn.Module, rebuild: Rebuild) -> nn.Module:
+        """A module whose weights can be saved, at least on the main process. All must call it."""
+        return module
+
+    def to_save(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+
+def with_same_random_numbers(run: Callable, device_module: Any) -> Callable:
+    """A later call draws what the first one drew, and leaves the device's random state as it found it."""
+    states = []
+
+    def repeatable(*args: Any) -> Any:
+        states.append(device_module.get_rng_state())
+        if len(states) == 1:
+            return run(*args)
+        device_module.set_rng_state(states[0])
+        try:
+            return run(*args)
+        finally:  # torch ends a recomputation early, by an exception
+            device_module.set_rng_state(states.pop())
+
+    return repeatable
+
+
+def layers_of(module: nn.Module) -> list[nn.Module]:
+    """The repeated blocks of a model: the members of its outermost ModuleLists, else of its Sequentials."""
+
+    def members(parent: nn.Module, container: type) -> list[nn.Module]:
+        found: list[nn.Module] = []
+        for child in parent.children():
+            is_layer = isinstance(parent, container) and not isinstance(child, nn.ModuleList | nn.ModuleDict)
+            found += [child] if is_layer else members(child, container)
+        return [layer for layer in found if any(True for _ in layer.parameters())]
+
+    return members(module, nn.ModuleList) or members(module, nn.Sequential)
+
+
+def saved_buffers(module: nn.Module) -> dict[str, Tensor]:
+    names = module.state_dict().keys()
+    return {name: buffer for name, buffer in module.named_buffers() if name in names}

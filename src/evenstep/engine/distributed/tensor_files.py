@@ -1,0 +1,72 @@
+"""A flat dict of tensors on disk, sharded or not, through torch.distributed.checkpoint."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.tensor import DTensor
+
+from evenstep.engine.distributed.backend import Backend
+from evenstep.engine.distributed.pickles import unpickle
+
+
+class TensorWriter(dcp.FileSystemWriter):
+    def storage_meta(self) -> None:
+        """torch would pickle the folder's Path, and its own tools couldn't open that everywhere."""
+
+
+class TensorReader(dcp.FileSystemReader):
+    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+        file = Path(self.path) / ".metadata"
+        return unpickle(file.read_bytes(), file)
+
+
+def save_tensors(tensors: dict[str, Tensor], folder: Path, backend: Backend) -> None:
+    """Shards are written by all processes. Replicas are alike, so the main process writes them alone."""
+    if backend.sharded or backend.accelerator.is_main_process:
+        with plain_errors():
+            state = {name: backend.to_save(tensor.detach()) for name, tensor in tensors.items()}
+            # Without this, a buffer that every process has would be taken from any one of them.
+            planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
+            dcp.save(state, storage_writer=TensorWriter(folder), planner=planner, no_dist=not backend.sharded)
+
+
+def stored_tensors(folder: Path) -> dict[str, Tensor]:
+    """Their shapes and types, on the meta device."""
+    entries: Any = TensorReader(folder).read_metadata().state_dict_metadata
+    return {name: torch.empty(e.size, dtype=e.properties.dtype, device="meta") for name, e in entries.items()}
+
+
+def load_tensors(tensors: dict[str, Tensor], folder: Path, backend: Backend) -> None:
+    """Fill the tensors in place, each process reading the parts that it holds."""
+    targets = {name: backend.to_save(tensor.detach()) for name, tensor in tensors.items()}
+    with plain_errors(), torch.no_grad():
+        dcp.load(targets, storage_reader=TensorReader(folder), no_dist=not backend.sharded)
+        for name, tensor in tensors.items():
+            if tensor.device != targets[name].device:
+                tensor.copy_(targets[name])
+    backend.run_graph()
+
+
+def all_finite(tensors: Sequence[Tensor], backend: Backend) -> bool:
+    """Of the parts that this process holds."""
+    local = (tensor.to_local() if isinstance(tensor, DTensor) else tensor for tensor in tensors)
+    return all(bool(backend.to_save(tensor.detach()).isfinite().all()) for tensor in local)
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """CheckpointException isn't an Exception, and wraps the error that a user needs to see."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message="torch.distributed is|TypedStorage is deprecated")
+            yield
+    except CheckpointException as wrapped:
+        error, _ = next(iter(wrapped.failures.values()))
+        raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None

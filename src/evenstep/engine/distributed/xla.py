@@ -1,0 +1,103 @@
+"""TPUs through torch_xla: tensors are lazy, and every new shape costs a compilation."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+import torch_xla
+import torch_xla.backends
+import torch_xla.core.xla_model as xm
+import torch_xla.utils.checkpoint
+from accelerate import Accelerator
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from evenstep.engine.distributed.backend import USUAL_MEMORY, Backend, Rebuild, saved_buffers
+from evenstep.lib.errors import UserError
+
+
+def attention_in_bf16(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """XLA's autocast has no rule for attention, which refuses a Llama's float32 keys beside bf16 values."""
+    with torch.autocast("xla", enabled=False):
+        rounded = (tensor.bfloat16() for tensor in (query, key, value))
+        return torch.ops.aten.scaled_dot_product_attention(*rounded, *args, **kwargs)
+
+
+AUTOCAST_RULES = torch.library.Library("aten", "IMPL")
+AUTOCAST_RULES.impl("scaled_dot_product_attention", attention_in_bf16, "AutocastXLA", allow_override=True)
+
+
+class Xla(Backend):
+    name = "XLA"
+    lockstep = True
+    _on_host: nn.Module | None = None
+
+    def __init__(self, accelerator: Accelerator, precision: str, tf32: bool) -> None:
+        super().__init__(accelerator, precision)
+        if (count := torch_xla.runtime.addressable_device_count()) > 1:
+            raise UserError(
+                f"This process has {count} XLA devices, and must have one. Start a process for each with "
+                "accelerate launch --config_file accelerate_configs/tpu.yaml, or with notebook_launcher. "
+                "TPU v2 and v3, whose chips have two devices, are not supported."
+            )
+        # By default a TPU rounds float32 to bf16 before each product.
+        wanted = "highest" if precision == "no" and not tf32 else "default"
+        if torch_xla.backends.get_mat_mul_precision() != wanted:
+            torch_xla.backends.logger.setLevel(
+                logging.ERROR
+            )  # otherwise it warns of a second call at the first
+            torch_xla.backends.set_mat_mul_precision(wanted)
+
+    def memory(self) -> float:
+        try:
+            return xm.get_memory_info(self.accelerator.device)["bytes_limit"]
+        except RuntimeError:  # XLA's CPU device doesn't tell
+            return USUAL_MEMORY
+
+    def place(self, module: nn.Module) -> None:
+        """Moving to an XLA device unties shared weights, so tie them again."""
+        slots = [(part, name, id(w)) for part in module.modules() for name, w in part._parameters.items()]
+        module.to(self.accelerator.device)
+        moved: dict[int, Any] = {}
+        for part, name, was in slots:
+            part._parameters[name] = moved.setdefault(was, part._parameters[name])
+        # Of transformers' ways to run a mixture of experts, only this one has fixed shapes and works here.
+        for model in (part for part in module.modules() if isinstance(part, PreTrainedModel)):
+            model.set_experts_implementation("batched_mm")
+
+    def autocast(self) -> AbstractContextManager:
+        return torch.autocast("xla", torch.bfloat16, enabled=self.precision == "bf16")
+
+    def run_graph(self) -> None:
+        torch_xla.sync()  # otherwise the graph grows with the step, and each step's is new
+
+    def skip_step(self) -> None:
+        # Only `optimizer.step()` clears this. Left set, the next step would have no all-reduce.
+        self.accelerator.gradient_state.is_xla_gradients_synced = False
+
+    def checkpointed(self, run: Callable, *args: Any) -> Any:
+        # XLA would optimize torch's recomputation away. Its own needs an input with a gradient.
+        if not args[0].requires_grad:
+            args = (args[0].detach().requires_grad_(), *args[1:])
+        return torch_xla.utils.checkpoint.checkpoint(run, *args, use_reentrant=True)
+
+    @contextmanager
+    def evaluating(self, module: nn.Module, rebuild: Rebuild, generates: bool) -> Iterator[Any]:
+        self.broadcast_buffers(module)
+        # Decoding changes shape with every token, so it runs on a copy of the model on the host.
+        yield self.whole(module, rebuild) if generates else module
+
+    def broadcast_buffers(self, module: nn.Module) -> None:
+        if self.accelerator.num_processes > 1 and (buffers := list(saved_buffers(module).values())):
+            xm.collective_broadcast(buffers)
+            torch_xla.sync()
+
+    def whole(self, module: nn.Module, rebuild: Rebuild) -> nn.Module:
+        self._on_host = self._on_host or rebuild().float()  # the host has no autocast
+        self._on_host.load_state_dict({name: tensor.cpu() for name, tensor in module.state_dict().items()})
+        return self._on_host
+
+    def to_save(self, tensor: Tensor) -> Tensor:
+        return tensor.cpu()  # safetensors and torch.distributed.checkpoint can't read XLA storage

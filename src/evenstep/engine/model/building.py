@@ -1,0 +1,115 @@
+"""From a task to its module: built on the CPU, given its fast paths, probed, and moved to the device."""
+
+import re
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from evenstep.config import Config
+from evenstep.engine.data.splits import Split
+from evenstep.engine.distributed.backend import Backend
+from evenstep.engine.distributed.gathering import from_everyone
+from evenstep.engine.model.dependence import find_dependence
+from evenstep.engine.model.making import refuse_unread_flags
+from evenstep.engine.model.module import TaskModule
+from evenstep.lib.errors import UserError, listing
+from evenstep.lib.extensions import Conditions, extensions_of
+from evenstep.lib.frozen import computing_in_float32
+from evenstep.lib.layers import batch_norms, normalize_any_batch, set_dropout
+from evenstep.lib.process import is_on
+from evenstep.lib.storage import digest, model_source, refuse_damaged_model
+from evenstep.task import Data, Task
+
+
+def build_module(
+    task: Task, config: Config, backend: Backend, train: Split | None, held_out: Split | None
+) -> TaskModule:
+    """Ready for an optimizer and for `accelerator.prepare`."""
+    module, accelerator, extensions = build_on_cpu(task, config), backend.accelerator, extensions_of(task)
+    if extensions.untrained and not train:
+        raise UserError(
+            f"{config.model} has no weights for {listing(extensions.untrained)}, so its scores would be "
+            "random. Train it first, or check --task and --labels."
+        )
+    # A pretrained model is identified by its files, and any other by its frozen weights.
+    if train and accelerator.is_main_process and not extensions.is_pretrained:
+        frozen = (w.detach().cpu().float().numpy() for w in module.parameters() if not w.requires_grad)
+        module.frozen_digest = digest(list(map(digest, frozen)))
+    if config.fast_paths and not config.torch_compile:
+        recomputes = config.gradient_checkpointing or is_on("FSDP_ACTIVATION_CHECKPOINTING")
+        conditions = {"recomputes": recomputes, "fixed_shapes": backend.fixed_shapes}
+        add_fast_paths(module, train or held_out, accelerator.device, **conditions)
+    # Under FSDP the whole model may not fit the device, and on a TPU each probe would be compiled.
+    if not (backend.sharded or backend.fixed_shapes):
+        module.to(accelerator.device)
+    found = find_dependence(module, config, train, held_out), module.fast_paths.outcomes
+    module.dependence, module.fast_paths.outcomes = from_everyone(accelerator, found)[
+        0
+    ]  # all must plan alike
+    refuse_unread_flags(task, config)
+    if config.gradient_checkpointing:
+        backend.recompute_activations(module)
+    if config.torch_compile:
+        module.losses = torch.compile(module.losses, dynamic=False)  # type: ignore[method-assign]
+    backend.place(module)
+    return module
+
+
+def add_fast_paths(module: TaskModule, split: Any, device: torch.device, **conditions: bool) -> None:
+    def load_example() -> Data:
+        return module.task.load(split.examples.data[0], None)
+
+    given = Conditions(device.type == "cpu", load_example, device=device, **conditions)
+    with computing_in_float32(module):
+        module.fast_paths = extensions_of(module.task).speed_up(module.eval().model, given)
+
+
+def build_on_cpu(task: Task, config: Config) -> TaskModule:
+    """The weights are the same on every process, since all draw from the same seed."""
+    torch.manual_seed(config.seed)
+    model = task.build_model()
+    for part in model.modules():
+        if isinstance(part, nn.DataParallel | DistributedDataParallel):
+            raise UserError(
+                f"The model is already wrapped in nn.{type(part).__name__}, which returns a loss for each "
+                "GPU and fights with the launcher's processes. Return the plain model from `build_model`."
+            )
+    for norm in batch_norms(model):
+        norm.forward = partial(normalize_any_batch, norm, norm.forward)  # type: ignore[method-assign]
+    if config.model:
+        restore(task, model, Path(model_source(config.model)))
+    freeze(model, config.freeze or ())
+    if config.dropout is not None:
+        set_dropout(model, config.dropout)
+    return TaskModule(task, model, partial(build_on_cpu, task, config))
+
+
+def restore(task: Task, model: nn.Module, folder: Path) -> None:
+    try:
+        task.restore(model, folder)
+    except (OSError, RuntimeError, SafetensorError) as error:
+        refuse_damaged_model(str(folder))
+        raise UserError(
+            f"The weights in {folder} don't fit the task's model: {' '.join(str(error).split())[:300]} "
+            "Check --model, and the task's own flags."
+        ) from error
+
+
+def freeze(model: nn.Module, prefixes: Sequence[str]) -> None:
+    """A prefix doesn't end inside a number, so `layer.1` leaves `layer.10` alone. It may omit peft's own."""
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    for prefix in prefixes:
+        start = re.compile(rf"(base_model\.model\.)?{re.escape(prefix)}(?!(?<=\d)\d)")
+        if not (names := list(filter(start.match, weights))):
+            known = dict.fromkeys(".".join(name.split(".")[: prefix.count(".") + 2]) for name in weights)
+            raise UserError(
+                f"--freeze {prefix} starts no parameter's name. They start with {listing(known)}."
+            )
+        for name in names:
+            weights[name].requires_grad_(False)

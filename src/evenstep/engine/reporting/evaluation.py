@@ -1,0 +1,102 @@
+"""From the scores of examples to a prediction for each row, and the metrics."""
+
+import logging
+import time
+from collections import defaultdict
+from typing import Any, Self
+
+import numpy as np
+from accelerate import Accelerator
+from torch import Tensor
+
+from evenstep.engine.data.examples import name_rows
+from evenstep.engine.data.global_batches import GlobalBatch, whole_if_can_be
+from evenstep.engine.data.splits import Split
+from evenstep.engine.distributed.gathering import on_main
+from evenstep.lib.extensions import MODEL_AUX
+from evenstep.lib.host import return_freed_memory
+from evenstep.lib.readers import Row
+from evenstep.task import Prediction, Task
+
+logger = logging.getLogger(__name__)
+
+
+class Evaluation:
+    def __init__(self, task: Task, split: Split) -> None:
+        self.task, self.split = task, split
+        self.began, self.seconds, self.padded_tokens = time.perf_counter(), 0.0, 0
+        self.targets = np.zeros(len(split.examples))
+        self.losses: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(split.examples)))
+        """Each example's, by name."""
+        self.examples_of_row = np.bincount(split.examples.rows, minlength=len(split.rows))
+        self.waiting: dict[int, dict[int, Any]] = defaultdict(dict)
+        """By row, what was predicted for each example, until the row has all. It may be large."""
+        self.decoded: dict[int, Prediction] = {}
+        self.predictions: list[Prediction] = []
+        self.metrics: dict[str, float] = {}
+        """Empty if no row has a label."""
+
+    def add(
+        self,
+        batch: GlobalBatch,
+        ids: Tensor,
+        losses: dict[str, Tensor],
+        others: list[tuple[dict[int, Any], int]],
+    ) -> None:
+        """One gather. `others` has each process's predictions by id, which are taken, and its positions."""
+        assert sorted(ids.tolist()) == sorted(batch.ids.tolist()), "each example is scored once"
+        self.targets[batch.ids] = batch.targets
+        for name, loss in losses.items():
+            self.losses[name][ids.numpy()] = loss.numpy()
+        by_id = {number: predicted.pop(number) for predicted, _ in others for number in list(predicted)}
+        for number, row in zip(batch.ids.tolist(), batch.examples.rows.tolist()):
+            self.waiting[row][number] = by_id[number]
+            if len(self.waiting[row]) == self.examples_of_row[row]:
+                predicted = [one for _, one in sorted(self.waiting.pop(row).items())]
+                self.decoded[row] = self.task.decode(self.split.rows[row], predicted)
+        self.seconds = time.perf_counter() - self.began
+        self.padded_tokens += sum(tokens for _, tokens in others)
+
+    def row_at(self, index: int) -> Row:
+        """The row whose line of the predictions has this `index`."""
+        return self.split.rows[self.split.originals.indices.index(index) if self.split.originals else index]
+
+    def finish(self, accelerator: Accelerator) -> Self:
+        """Compute the metrics on the main process, and give them to all."""
+        return_freed_memory()
+        self.metrics = on_main(accelerator, self.summarize)
+        return self
+
+    def summarize(self) -> dict[str, float]:
+        """Fill `predictions`, in input order, and return the metrics."""
+        split, task = self.split, self.task
+        counted = {name: np.where(self.targets != 0, loss, 0) for name, loss in self.losses.items()}
+        losses, targets = (
+            np.bincount(split.examples.rows, values, len(split.rows))
+            for values in (sum(counted.values()), self.targets)
+        )
+        truncated = set(split.examples.truncated_rows().tolist())
+        unlabelled = split.examples.unlabelled_rows()
+        for index, row in enumerate(split.rows):
+            line: Prediction = {"index": split.originals.indices[index] if split.originals else index}
+            line |= self.decoded.pop(index, {"prediction": None})
+            if targets[index]:
+                line["loss"] = float(losses[index] / targets[index])
+            if index in truncated:
+                line["truncated"] = True
+            if split.has_gaps and "_line" in row:
+                line["line"] = row["_line"]
+            self.predictions.append(line)
+        if bad := np.flatnonzero(~np.isfinite(losses)).tolist():
+            logger.warning(f"The evaluation's loss is not finite for {name_rows(task, split.rows, bad)}.")
+        if not (total := whole_if_can_be(float(self.targets.sum()))):
+            return {}
+        means = {name: float(loss.sum()) / total for name, loss in counted.items()}
+        loss, named = sum(means.values()), {f"loss_{name}": mean for name, mean in means.items() if name}
+        scored = [self.predictions[index] for index in np.setdiff1d(range(len(split.rows)), unlabelled)]
+        measured = task.measure(scored, loss - means.get(MODEL_AUX, 0))  # for a perplexity
+        examples = int(np.isin(split.examples.rows, unlabelled, invert=True).sum())
+        counts = {"examples": examples, "targets": total, "truncated": len(truncated)}
+        if split.seen_in_training is not None:
+            counts["seen_in_training"] = split.seen_in_training
+        return {"loss": loss, **named, **measured, **counts}

@@ -1,0 +1,131 @@
+"""What the terminal says before a loop and after it."""
+
+import logging
+from pathlib import Path
+
+from rich import box
+from rich.table import Table
+
+from evenstep.config import Config
+from evenstep.engine.batching.loader import Loader
+from evenstep.engine.data.global_batches import GlobalBatch, global_batches
+from evenstep.engine.data.splits import Split
+from evenstep.engine.distributed.backend import Backend
+from evenstep.engine.model.module import TaskModule
+from evenstep.engine.reporting.evaluation import Evaluation
+from evenstep.engine.reporting.promise import describe_dependence, warn_about_split
+from evenstep.engine.reporting.report import shorten
+from evenstep.engine.reporting.report_tables import spread_rows
+from evenstep.lib.errors import listing, plural, printable
+from evenstep.lib.extensions import extensions_of
+from evenstep.lib.process import same_launch
+from evenstep.lib.terminal import console, is_shown, number
+from evenstep.task import Task
+
+logger = logging.getLogger(__name__)
+
+ANSWERS_SHOWN = 3
+
+
+def show_start(
+    module: TaskModule, config: Config, backend: Backend, held_out: Split | None, loader: Loader | None = None
+) -> None:
+    """`loader` is that of the training data."""
+    task, extensions, train = module.task, extensions_of(module.task), loader.split if loader else None
+    model = config.model or extensions.default_model or "built by the task"
+    model += " with LoRA" if config.lora else ""
+    model += f"; new layers: {listing(extensions.untrained, 3)}" if extensions.untrained else ""
+    overview = {
+        "Task": config.task,
+        "Model": model,
+        "Devices": backend.describe(),
+        "Rows": ", ".join(
+            size_of(one, use) for one, use in ((train, "train"), (held_out, "evaluate")) if one
+        ),
+    }
+    if train and loader:
+        steps = train.total_steps(config)
+        length = f"{steps:,} steps" if steps else "until the stream ends"
+        overview["Batch"] = f"{config.batch_size:,} examples a step over all processes; {length}"
+        first = next(global_batches(train.examples.with_targets(), config, 0))
+        overview["Split"] = describe_split(loader, first)
+    overview |= task.decided
+    if module.fast_paths.outcomes:
+        overview["Fast"] = describe_fast_paths(module.fast_paths.outcomes)
+    overview["Result"] = describe_dependence(module, config, training=bool(train))
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    for name, text in overview.items():
+        if console.is_terminal:
+            table.add_row(name, printable(text))
+        else:
+            logger.info(f"{name:<8} {text}")
+    if console.is_terminal and is_shown():
+        console.print("", table, "")
+    if train and loader:
+        warn_about_split(loader, first)
+    if train and config.eval_steps and config.evaluates != "steps":
+        logger.warning(f"--eval_steps does nothing, since --eval_strategy is {config.evaluates}, not steps.")
+
+
+def size_of(split: Split, purpose: str) -> str:
+    if split.stream:
+        return f"a stream to {purpose}"
+    examples = f" ({len(split.examples):,} examples)" if len(split.examples) != len(split.rows) else ""
+    return f"{len(split.rows):,} to {purpose}{examples}"
+
+
+def describe_fast_paths(outcomes: dict[str, str | None]) -> str:
+    used = ", ".join(name for name, reason in outcomes.items() if not reason) or "none"
+    return "; ".join([used, *(f"not {name}, as {reason}" for name, reason in outcomes.items() if reason)])
+
+
+def describe_split(loader: Loader, batch: GlobalBatch) -> str:
+    planner = loader.planner
+    if planner.buckets:
+        return f"micro-batches of a fixed shape, {planner.buckets.describe()}"
+
+    def sizes_of(process: int) -> str:
+        sizes = [str(len(part.members)) for part in loader.plan(batch, process)]
+        return "+".join(sizes[:6]) + ("..." if len(sizes) > 6 else "")
+
+    sizes = " | ".join(map(sizes_of, range(min(planner.processes, 4))))
+    sizes += " | ..." if planner.processes > 4 else ""
+    sizes += " by process" if planner.processes > 1 else ""
+    how = "packed without padding" if planner.packed else "grouped by length"
+    if planner.virtual_devices:
+        how = plural(planner.virtual_devices, "virtual device")
+    return f"{how}; step 1 as micro-batches of {sizes}"
+
+
+def show_speed(evaluation: Evaluation) -> None:
+    examples = evaluation.split.examples
+    padding = 1 - int(examples.lengths.sum()) / max(evaluation.padded_tokens, 1)
+    remark = f", with {padding:.1%} padding" if 0 < padding < 1 else ""
+    logger.info(f"Scored {len(examples):,} examples in {evaluation.seconds:.2f} s{remark}.")
+
+
+def show_answers(task: Task, evaluation: Evaluation) -> None:
+    for line in spread_rows(evaluation.predictions, ANSWERS_SHOWN) if task.generates else ():
+        texts = task.describe(evaluation.row_at(line["index"])), line["prediction"]
+        asked, answer = (shorten(" ".join(str(text).split())) for text in texts)
+        logger.info(f"\n> {asked}\n{answer}")
+
+
+def show_end(metrics: dict[str, float], folder: Path, files: list[str], *, trained: bool) -> None:
+    if metrics and is_shown():
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+        table.add_column("Metric")
+        table.add_column("Value", justify="right")
+        for name, value in metrics.items():
+            table.add_row(printable(name), number(value))
+        console.print(table)
+    logger.info(f"Saved in {folder}:\n  {'  '.join(files)}")
+    if trained:
+        command = same_launch("eval", "--model", str(folder), "--eval_data", "YOUR_FILE")
+        if is_shown():  # not wrapped at a space, so that it can be copied
+            console.print("Next, open report.html, or try the model on your own rows:")
+            console.print(f"  {command}", soft_wrap=True)
+    elif "report.html" in files:
+        logger.info("Next, open report.html.")

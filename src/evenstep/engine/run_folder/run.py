@@ -1,0 +1,238 @@
+"""The folder of a training run. Only the main process writes to it, except for FSDP's shards."""
+
+import logging
+import math
+import pickle
+import signal
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+from torch import nn
+from torch.optim import Optimizer
+
+from evenstep.config import Config
+from evenstep.engine.data.global_batches import GlobalBatch
+from evenstep.engine.data.overlap import save_inputs
+from evenstep.engine.data.splits import Split
+from evenstep.engine.distributed.backend import Backend
+from evenstep.engine.distributed.gathering import on_main
+from evenstep.engine.distributed.pickles import unpickle
+from evenstep.engine.model.module import TaskModule
+from evenstep.engine.model.optimizing import refuse_untrained_parameters
+from evenstep.engine.reporting.evaluation import Evaluation
+from evenstep.engine.reporting.overview import show_end
+from evenstep.engine.run_folder.best_metric import check_best_metric
+from evenstep.engine.run_folder.checkpoints import Checkpoints, newest_whole, verified
+from evenstep.engine.run_folder.creating import lock, make_folder, refuse_if_taken
+from evenstep.engine.run_folder.fingerprints import fingerprints
+from evenstep.engine.run_folder.log import Log, tracker_names
+from evenstep.engine.run_folder.named_state import is_schedule, take_apart
+from evenstep.engine.run_folder.own_files import replacing_results, set_aside
+from evenstep.engine.run_folder.progress import Progress
+from evenstep.engine.run_folder.results import (
+    Result,
+    merge_adapters,
+    save_model,
+    summary_of,
+    write_results,
+)
+from evenstep.engine.run_folder.resuming import Summary, growth, is_more_patient, refuse_other_run
+from evenstep.lib import migration, storage
+from evenstep.lib.errors import Stopped, UserError
+from evenstep.lib.own_runs import claim_run
+from evenstep.lib.process import same_launch
+from evenstep.lib.stored_runs import newest_progress, read_summary
+from evenstep.lib.terminal import describe_metrics
+
+logger = logging.getLogger(__name__)
+
+
+class RunFolder:
+    def __init__(self, config: Config, backend: Backend) -> None:
+        """It refuses a folder that is taken, before the slow work begins. `open` makes the folder."""
+        self.config, self.backend, self.accelerator = config, backend, backend.accelerator
+        on_main(self.accelerator, lambda: refuse_if_taken(config, training=True))
+        on_main(self.accelerator, lambda: tracker_names(config))
+        self.log: Log | None = None
+
+    @contextmanager
+    def open(
+        self,
+        module: TaskModule,
+        state: dict[str, Any],
+        train: Split,
+        held_out: Split | None,
+        evaluate: Callable[[], Evaluation],
+    ) -> Iterator[None]:
+        """First it refuses what would otherwise go wrong in silence, or only at a resume or at the end."""
+        config, self.task, self.evaluate = self.config, module.task, evaluate
+        self.checkpoints = Checkpoints(Path(), module, state, self.backend)
+        parts = self.checkpoints.parts()
+        refuse_untrained_parameters(module.model, (p for p in parts.values() if isinstance(p, Optimizer)))
+        unpickle(pickle.dumps(take_apart(parts, module)[0]), "The loop's `state`")
+        check_best_metric(self.task, config, lambda: evaluate().metrics)
+
+        self.summary = summary_of(module, config, train, held_out)
+        self.summary["made_from"] = on_main(
+            self.accelerator, lambda: fingerprints(module, config, train.examples)
+        )
+        with ExitStack() as self.to_close:
+            self.folder, self.was_finished, self.found = on_main(self.accelerator, lambda: self._open(train))
+            self.checkpoints.folder, self.saved_at = self.folder / "checkpoints", time.monotonic()
+            yield
+
+    def _open(self, train: Split) -> tuple[Path, bool, dict[str, Any] | None]:
+        """The folder, whether its run is already finished, and the checkpoint to go on from."""
+        config, kind = self.config, type(self.task)
+        folder = self.folder = make_folder(config.output_dir, config.task.rpartition(":")[2].lower())
+        self.to_close.callback(lock(folder).release)
+        refuse_if_taken(config, training=True)
+        earlier, progress = read_summary(folder), newest_progress(folder)
+        self.summary |= {"id": earlier.get("id") or uuid.uuid4().hex, "written": earlier.get("written", {})}
+        had_model = earlier.get("finished") or (folder / "model").exists()
+        if had_model or storage.saved_steps(folder / "checkpoints"):
+            refuse_other_run(
+                config, self.summary, migration.comparable(earlier, self.summary, kind), progress
+            )
+            if self._stays_finished(earlier, progress):
+                return folder, True, None
+            if progress.get("best_step") and not config.keeps_best:
+                models = [
+                    name for name in earlier["written"] if name[:6] == "model/" and (folder / name).exists()
+                ]
+                set_aside(folder, models, "the earlier model may be the best")
+        if found := newest_whole(folder / "checkpoints"):
+            found = migration.upgraded_checkpoint(found, earlier) | {
+                "is_unchecked": "made_from" not in earlier
+            }
+            migration.warn_of_corrections(earlier, self.summary, kind)
+        elif had_model:
+            anew = f", from --model {folder}" if (folder / "model").exists() else ""
+            raise UserError(f"{folder} has no checkpoint to go on from. Start anew in another folder{anew}.")
+        elif config.resume:
+            logger.info(f"No checkpoint in {folder}: starting from the beginning.")
+        self._write_summary(self.summary)
+        save_inputs(folder, train.inputs)
+        step = found["progress"]["step"] if found else 0
+        self.log = Log(folder, self.summary["id"], step, config, self.accelerator)
+        self.to_close.callback(self.log.close)
+        return folder, False, found
+
+    def _stays_finished(self, earlier: Summary, progress: dict[str, Any]) -> bool:
+        """Not if it is made longer, or if its results are incomplete and a checkpoint can give them again."""
+        config, folder, has_stopped = self.config, self.folder, progress.get("stopped_early")
+        longer = growth(config, self.summary, earlier)
+        if longer and not has_stopped:
+            logger.warning(f"The run grows from {longer}, so the learning-rate schedule is recomputed.")
+        goes_on = is_more_patient(config, earlier) if has_stopped else longer
+        needed = [name for name in earlier["written"] if progress and not name.startswith("adapter/")]
+        if goes_on or not (earlier["finished"] and all((folder / n).exists() for n in ("model", *needed))):
+            return False
+        if config.merge_lora and (folder / "model" / storage.ADAPTER_CONFIG).exists():
+            with replacing_results(folder, earlier["written"]) as staged:
+                merge_adapters(folder, staged, self.task, config, self.summary)
+            self._write_summary(earlier | {"flags": earlier["flags"] | {"merge_lora": True}})
+            logger.info(f"Merged the adapters into {folder / 'model'}, and kept them in adapter/.")
+        state = "is finished: it stopped early" if has_stopped else "is finished"
+        flags = "--early_stopping_patience" if has_stopped else "--max_steps or --num_train_epochs"
+        logger.log(logging.WARNING if longer else logging.INFO, f"{folder} {state}. To go on, raise {flags}.")
+        return True
+
+    def _write_summary(self, summary: Summary) -> None:
+        """In an order that a kill between the two files can't spoil."""
+        flags = summary["flags"] | {"output_dir": str(self.folder.absolute())}
+        claim_run(self.folder, summary)
+        if not (self.folder / "run.json").exists():
+            storage.write_json(self.folder / "run.json", summary)
+        storage.write_whole(
+            self.folder / "config.yaml", yaml.safe_dump(flags, sort_keys=False, allow_unicode=True)
+        )
+        storage.write_json(self.folder / "run.json", summary)
+
+    def resume(self) -> Progress:
+        """Load the newest checkpoint, if there is one, into the module and the named state."""
+        if not self.found:
+            return Progress()
+        progress = self.checkpoints.load(self.found, may_lack=self.found["is_unchecked"])
+        progress.update_stopping(self.config)
+        logger.info(f"Resuming from {self.checkpoints.path(progress.step)}.")
+        if self.config.keeps_best and progress.awaits_evaluation:  # the step that it ended on may be its best
+            self.record_evaluation(progress, self.evaluate())
+        return progress
+
+    def log_step(self, step: int, batch: GlobalBatch, values: dict[str, Any]) -> None:
+        """An entry describes its own step. It is no average since the last entry."""
+        entry = {"step": step, "epoch": (batch.epoch or 0) + 1, **values, "examples": len(batch.examples)}
+        entry |= {"targets": batch.target_count, "tokens": int(batch.examples.lengths.sum())}
+        if self.log:
+            self.log.write(entry if math.isfinite(values["grad_norm"]) else entry | {"skipped": True})
+
+    def record_evaluation(self, progress: Progress, evaluation: Evaluation) -> None:
+        """In the log and, if it is the best so far, in `progress`."""
+        step, metrics = progress.step, evaluation.metrics
+        if self.log:
+            self.log.write({"step": step} | {f"eval_{name}": value for name, value in metrics.items()})
+        if self.config.evaluates != "no":
+            logger.info(f"Step {step}: evaluation {describe_metrics(metrics)}")
+        progress.track_best(metrics, self.config)
+
+    def save(self, progress: Progress) -> None:
+        if self.log:
+            self.log.sync()  # the log must never be behind a checkpoint
+        self.checkpoints.save(progress, self.summary, keep=self.config.save_total_limit)
+        self.saved_at = time.monotonic()
+
+    def stopped_by(self, number: int, step: int) -> Stopped:
+        return Stopped(
+            f"Stopped by {signal.Signals(number).name} after step {step}, saved. To go on:\n"
+            f"  {same_launch('train', '--resume', '--output_dir', str(self.folder))}",
+            status=128 + number,
+        )
+
+    def load_best(self, progress: Progress) -> bool:
+        """Load an earlier step that was the best, with named state such as an EMA. True if it did."""
+        if (best := progress.best_step) is None or best == progress.step or not self.config.keeps_best:
+            return False
+
+        def refuse_damage() -> None:
+            try:
+                verified(self.checkpoints.path(best))
+            except ValueError as damage:
+                raise UserError(
+                    f"The best checkpoint, {self.checkpoints.path(best)}, is damaged ({damage}). Restore it "
+                    "from a copy, and resume. To take the last model instead, first unset "
+                    f"load_best_model_at_end and early_stopping_patience in {self.folder / 'config.yaml'}."
+                ) from damage
+
+        on_main(self.accelerator, refuse_damage)
+        logger.info(f"Keeping the best model, from step {best}.")
+        self.checkpoints.load_weights(best)
+        parts = {n: p for n, p in self.checkpoints.parts().items() if not isinstance(p, Optimizer)}
+        self.checkpoints.load_named(
+            best, {n: p for n, p in parts.items() if not is_schedule(p)}, may_lack=True
+        )
+        return True
+
+    def finish(self, module: TaskModule, evaluation: Evaluation | None) -> Result:
+        """Write the model and the results."""
+        whole: Any = self.backend.whole(module, module.rebuild)  # FSDP's shards are gathered
+        if self.log:
+            self._write_results(whole.model, evaluation, self.log.entries)
+        return self.result()
+
+    def _write_results(self, model: nn.Module, evaluation: Evaluation | None, log: list[dict]) -> None:
+        metrics, folder = evaluation.metrics if evaluation else {}, self.folder
+        with replacing_results(folder, self.summary["written"]) as staged:
+            save_model(folder, staged, self.task, self.config, model, metrics, self.summary)
+            names = write_results(staged, folder.absolute().name, self.task, self.config, evaluation, log)
+        claim_run(folder, self.summary)
+        storage.write_json(folder / "run.json", self.summary | {"finished": True})
+        show_end(metrics, folder, ["model/", *names, "log.jsonl"], trained=True)
+
+    def result(self) -> Result:
+        return on_main(self.accelerator, lambda: Result.of(self.folder))

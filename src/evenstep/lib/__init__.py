@@ -1,0 +1,1 @@
+"""What the rest builds on: reading files, metrics, storage and errors. It runs no training."""

@@ -1,0 +1,115 @@
+"""What evenstep's own base classes tell the engine, beyond the contract in task.py.
+
+The engine reads these through `extensions_of`, and never from a task by name. So a task of your own can
+use any of these names for something else.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from evenstep.lib.readers import Row
+from evenstep.lib.shapes import Shape
+
+MODEL_AUX = "model_aux"
+"""The name of the loss that a model adds by itself."""
+PACKING = "packing"
+
+
+class Conditions(NamedTuple):
+    """How the model will be run, as far as its fast paths depend on that."""
+
+    on_cpu: bool
+    load_example: Callable[[], dict[str, Any]]
+    """Gives an example of the run, for a probe."""
+    recomputes: bool = False
+    """Whether layers run again in the backward pass."""
+    fixed_shapes: bool = False
+    device: torch.device | None = None
+
+
+@dataclass
+class FastPaths:
+    """The fast paths of one model. This class stands for none; bases/fast/ has those of text models."""
+
+    outcomes: dict[str, str | None] = field(default_factory=dict)
+    """Each one that was tried: None if it is used, and otherwise the reason."""
+
+    @property
+    def packs(self) -> bool:
+        """Whether the model spends no time on padding."""
+        return self.outcomes.get(PACKING, "not tried") is None
+
+    def complete(self, batch: Any, shape: Shape | None = None, real: int | None = None) -> Any:
+        """Add what the fast paths need to a collated batch. In a fixed shape, `real` examples come first."""
+        return batch
+
+    def packed_size(self, batch: Any) -> int | None:
+        """The positions computed for a batch, if it is packed."""
+        return None
+
+
+class Extensions:
+    """The defaults are those of a plain Task."""
+
+    # Data
+
+    eval_sample: str | None = None
+    """The default of --eval_data. Without either, rows are held out."""
+    caches = True
+    """Whether another run may reuse the task's examples."""
+    flags_to_read: Collection[str] = ()
+    """Flags that only the task can act on. It is an error to set one that the task never reads."""
+    class_names: Sequence[str] = ()
+    """Where a row has one class. They help eval.py to tell a label from a file's other columns."""
+    keeps_lines = False
+    """Whether a plain text file is one document. Its rows are then all its lines, with their line breaks."""
+    longest_row: int | None = None
+    """In characters. A longer row is refused before `encode` runs out of memory on it."""
+    target_name = "target"
+    """For the message about rows that have none."""
+    count_targets: Callable[[dict[str, Any]], float] | None = None
+    """For a task that knows an example's targets only after `load`. It replaces `Example.targets`."""
+
+    def encode_many(self, rows: list[Row]) -> list[Any] | None:
+        """A quicker way to encode several rows, if there is one."""
+        return None
+
+    def classes_of(self, row: Row) -> list[Any] | None:
+        """A row's classes, for --check to count, if they are not simply its `label`."""
+        return None
+
+    # A pretrained model
+
+    is_pretrained = False
+    default_model: str | None = None
+    model_commit: str | None = None
+    """Of a model from the Hub. A run records it, and resumes with it."""
+    base_model: str | None = None
+    """The folder or Hub name of the whole model, also where --model is an adapter."""
+    architectures: tuple[str, ...] = ()
+    """Endings of model classes' names. eval.py takes such a model for this task, unless given --task."""
+    lora_task_type: str | None = None
+    """peft's name for the task, or "" if it has none. Unset, --lora is refused."""
+    pipeline_tag: str | None = None
+    saves_adapter = False
+    untrained: Sequence[str] = ()
+    """The layers that `build_model` found no pretrained weights for."""
+    model_aux_loss: Callable | None = None
+    """For a model that adds a loss of its own: see bases/aux_loss.py."""
+
+    def speed_up(self, model: nn.Module, conditions: Conditions) -> FastPaths:
+        """Choose the fast paths. The model is in eval mode, on the CPU."""
+        return FastPaths()
+
+
+def extensions_of(task: Any) -> Extensions:
+    return task._extensions() if hasattr(task, "_extensions") else Extensions()
+
+
+def overrides(task: Any, method: str) -> bool:
+    """Whether the task's class, or one of its bases, replaces this method of Task."""
+    return sum(method in vars(kind) for kind in type(task).__mro__) > 1

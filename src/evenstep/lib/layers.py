@@ -1,0 +1,87 @@
+"""Dropout and BatchNorm: the layers that train in another way than they evaluate."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.dropout import _DropoutNd
+
+# How the names of rates end. `dropout_samples` is no rate.
+DROPS_VALUES = r"(dropout|pdrop)(_?(p|prob|probability|rate|ratio))?\d*$"
+DROPS_LAYERS = r"(layerdrop|drop_prob|drop_path)(_(p|prob|rate))?$"
+
+
+def rates(model: nn.Module, pattern: str) -> Iterator[tuple[Any, str, float]]:
+    """Attention, for one, keeps its rate as a plain number: on the module, or on its config."""
+    for part in model.modules():
+        for owner in (part, getattr(part, "config", None)):
+            for name, value in list(getattr(owner, "__dict__", {}).items()):
+                if type(value) in (int, float) and 0 <= value < 1 and re.search(pattern, name):
+                    yield owner, name, value
+
+
+def set_dropout(model: nn.Module, rate: float) -> None:
+    """A rate of 0 also ends the dropping of whole layers, and a router's jitter."""
+    for part in model.modules():
+        if isinstance(part, _DropoutNd):
+            part.p = rate
+    for owner, name, _ in rates(model, DROPS_VALUES if rate else f"{DROPS_VALUES}|{DROPS_LAYERS}"):
+        setattr(owner, name, rate)
+    # Jitter keeps its amount, by which some routers also choose their experts in evaluation.
+    for router, _, amount in rates(model, "jitter"):
+        if rate == 0 and amount and isinstance(router, nn.Module):
+            router.register_forward_pre_hook(lambda part, args: setattr(part, "training", False))
+
+
+def has_dropout(model: nn.Module) -> bool:
+    in_modules = any(isinstance(part, _DropoutNd) and part.p for part in model.modules())
+    settings = rates(model, f"{DROPS_VALUES}|{DROPS_LAYERS}")
+    return in_modules or any(rate for owner, _, rate in settings if isinstance(owner, nn.Module))
+
+
+def batch_norms(model: nn.Module) -> list[_BatchNorm]:
+    return [part for part in model.modules() if isinstance(part, _BatchNorm)]
+
+
+def normalize_any_batch(norm: _BatchNorm, plain: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
+    """One row with a 1x1 feature map has no statistics, and would crash. It gets the running ones."""
+    if not norm.training or values.numel() > values.shape[1]:
+        return plain(values)
+    # Copies, since the next micro-batch updates the statistics in place.
+    mean, variance = (None if x is None else x.clone() for x in (norm.running_mean, norm.running_var))
+    return nn.functional.batch_norm(values, mean, variance, norm.weight, norm.bias, eps=norm.eps)
+
+
+def buffer_slots(module: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:
+    return [(part, *named) for part in module.modules() for named in part.named_buffers(recurse=False)]
+
+
+def remember_buffers(module: nn.Module) -> Callable[[], None]:
+    """Returns a function that restores BatchNorm's statistics, and any other buffer that is saved."""
+    kept = [
+        (part, name, buffer.clone())
+        for part, name, buffer in buffer_slots(module)
+        if name not in part._non_persistent_buffers_set
+    ]
+
+    def restore() -> None:
+        for part, name, value in kept:
+            part.get_buffer(name).copy_(value)
+
+    return restore
+
+
+@contextmanager
+def scratch_buffers(module: nn.Module) -> Iterator[None]:
+    """For a forward pass that mustn't count: it updates copies."""
+    slots = buffer_slots(module)
+    for part, name, buffer in slots:
+        setattr(part, name, buffer.clone())
+    try:
+        yield
+    finally:
+        for part, name, buffer in slots:
+            setattr(part, name, buffer)

@@ -1,0 +1,101 @@
+"""From a metric's name to a function. evaluate takes seconds to import, so it is imported late."""
+
+import math
+import re
+import reprlib
+import warnings
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from evenstep.lib.errors import UserError
+from evenstep.lib.metrics.inputs import INPUTS_OF, are_classes, are_numbers
+
+Metric = Callable[[list, list], dict[str, float]]
+"""Takes predictions and references. A score that is undefined for them is left out of the result."""
+
+
+@cache
+def load_metric(name: str) -> Metric:
+    """A built-in metric, or else the evaluate module at this path or Hub name, as in `glue:mrpc`.
+
+    Call the result on one process, with every row. Rows stay in memory, as evaluate's cache files are shared
+    between jobs and can give one job the score of another.
+    """
+    if name in INPUTS_OF:
+        return partial(compute_built_in, name)
+
+    import evaluate
+
+    try:
+        module = evaluate.load(*re.split(r":(?=[\w.-]+$)", name), keep_in_memory=True)
+    except Exception as error:  # Loading runs the module's own code, which may raise anything.
+        raise UserError(
+            f"--metrics: could not load {name!r} ({summary(error)}). Give the path of an evaluate module, "
+            f"its Hub name if you are online, or a built-in name: {', '.join(INPUTS_OF)}."
+        ) from error
+    return partial(compute_loaded, name, module)
+
+
+def compute_built_in(name: str, predictions: list, references: list) -> dict[str, float]:
+    if not references:
+        return {}
+    inputs = INPUTS_OF[name]
+    if not inputs.fit(predictions, references):
+        raise wrong_inputs(name, f"it takes {inputs.description}", predictions, references)
+
+    from evenstep.lib.metrics.offline import Offline, score_classes
+
+    # The libraries warn of undefined scores and rare classes, both routine on a small evaluation set.
+    with warnings.catch_warnings(action="ignore"):
+        if inputs.kind == "classes" and np.ndim(references[0]):  # evaluate would encode each flag by itself
+            return flatten({name: score_classes(name, *np.array([predictions, references], np.int8))})
+        module = Offline(config_name=name, keep_in_memory=True)
+        return flatten(module.compute(predictions=predictions, references=references))
+
+
+def compute_loaded(name: str, module: Any, predictions: list, references: list) -> dict[str, float]:
+    if not references:
+        return {}
+    if would_truncate(module, predictions, references):
+        raise wrong_inputs(name, "it takes whole numbers", predictions, references)
+    try:
+        result = module.compute(predictions=predictions, references=references)
+    except Exception as error:
+        raise wrong_inputs(name, summary(error), predictions, references) from error
+    return flatten(result if isinstance(result, Mapping) else {module.name: result})
+
+
+def would_truncate(module: Any, predictions: list, references: list) -> bool:
+    """Whether evaluate would silently cut fractions off, to fit a module that declares integers."""
+    options = module.features if isinstance(module.features, list) else [module.features]
+    whole = all("int" in getattr(option.get("predictions"), "dtype", "") for option in options)
+    return whole and are_numbers(predictions, references) and not are_classes(predictions, references)
+
+
+def flatten(result: Mapping, prefix: str = "") -> dict[str, float]:
+    """The finite numbers in a result, with nested keys joined by underscores."""
+    flat = {}
+    for key, value in result.items():
+        if getattr(value, "ndim", None) == 0:
+            value = value.item()
+        if isinstance(value, Mapping):
+            flat.update(flatten(value, f"{prefix}{key}_"))
+        elif isinstance(value, Real) and math.isfinite(value):
+            flat[f"{prefix}{key}"] = float(value)
+    return flat
+
+
+def wrong_inputs(name: str, cause: str, predictions: list, references: list) -> UserError:
+    return UserError(
+        f"--metrics: {name} cannot score predictions like {reprlib.repr(predictions[0])} against labels like "
+        f"{reprlib.repr(references[0])}: {cause}. Choose a metric that fits this task."
+    )
+
+
+def summary(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0].rstrip(".")
+    return f"{type(error).__name__}: {first_line}"

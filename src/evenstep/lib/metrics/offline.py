@@ -1,0 +1,99 @@
+"""The built-in metrics, as one evaluate module. Each imports the library behind it only when it computes."""
+
+import unicodedata
+from collections.abc import Callable
+from statistics import fmean
+
+import evaluate
+import numpy as np
+from datasets import Features, List, Value
+
+from evenstep.lib.metrics.inputs import INPUTS_OF
+from evenstep.lib.metrics.units import WORD, bleu_tokenizer, has_scheme, in_bioes
+
+
+class Offline(evaluate.Metric):
+    """Its `config_name` is the metric's name."""
+
+    def _info(self) -> evaluate.MetricInfo:
+        kind, value = INPUTS_OF[self.config_name].kind, Value(INPUTS_OF[self.config_name].dtype)
+        rows = {"texts": [value], "tags": [List(value)]}.get(kind, [value, List(value)])
+        features = [Features({"predictions": row, "references": row}) for row in rows]
+        return evaluate.MetricInfo(description=self.config_name, citation="", features=features)
+
+    def _compute(self, predictions: list, references: list) -> dict[str, float]:
+        name, kind = self.config_name, INPUTS_OF[self.config_name].kind
+        if kind in ("classes", "numbers"):
+            score = score_classes if kind == "classes" else score_numbers
+            return {name: score(name, np.array(predictions), np.array(references))}
+        if kind == "texts":
+            return score_texts(name, predictions, references)
+        return score_tags(predictions, references)
+
+
+def score_classes(name: str, predicted: np.ndarray, true: np.ndarray) -> float:
+    from sklearn import metrics
+
+    if name == "accuracy":
+        return metrics.accuracy_score(true, predicted)
+    if name == "matthews_correlation":
+        return mean_correlation(metrics.matthews_corrcoef, true, predicted)
+    score, _, average = name.partition("_")
+    if true.shape[1:] == (1,):  # scikit-learn would read one label as the two classes 0 and 1.
+        average = "binary"
+    return getattr(metrics, f"{score}_score")(true, predicted, average=average or "macro", zero_division=0)
+
+
+def score_numbers(name: str, predicted: np.ndarray, true: np.ndarray) -> float:
+    if name in ("mse", "mae"):  # not scikit-learn's, which raise on the NaN that a diverged model predicts
+        return (np.square if name == "mse" else np.abs)(predicted - true).mean()
+    from scipy import stats
+
+    test = {"pearson": stats.pearsonr, "spearman": stats.spearmanr}[name]
+    return mean_correlation(lambda x, y: test(x, y).statistic, true, predicted)
+
+
+def mean_correlation(correlate: Callable[..., float], true: np.ndarray, predicted: np.ndarray) -> float:
+    """The mean over the columns that have a correlation, which a constant one has not; NaN if none has."""
+    columns = zip(true.reshape(len(true), -1).T, predicted.reshape(len(true), -1).T)
+    values = [correlate(x, y) for x, y in columns if np.ptp(x) != 0 and np.ptp(y) != 0]
+    return float(np.mean(values)) if values else np.nan
+
+
+def score_texts(name: str, predictions: list[str], references: list[str]) -> dict[str, float]:
+    """Corpus BLEU or chrF to 100, from sacrebleu; or the mean ROUGE F-measures, unstemmed."""
+    if name != "rouge":
+        from sacrebleu import BLEU, CHRF
+
+        # With `force`, text that is already tokenized gets no warning.
+        corpus = BLEU(force=True, tokenize=bleu_tokenizer(references)) if name == "bleu" else CHRF()
+        return {name: corpus.corpus_score(predictions, [references]).score}
+    from rouge_score.rouge_scorer import RougeScorer
+
+    names = ["rouge1", "rouge2", "rougeL"]
+    scorer = RougeScorer(names, tokenizer=RougeTokenizer())
+    rows = [scorer.score(true, predicted) for predicted, true in zip(predictions, references)]
+    return {name: fmean(row[name].fmeasure for row in rows) for name in names}
+
+
+class RougeTokenizer:
+    """Splits ASCII text as rouge_score does. That drops every other letter, and this keeps them."""
+
+    def tokenize(self, text: str) -> list[str]:
+        return WORD.findall(unicodedata.normalize("NFC", text.lower()))
+
+
+def score_tags(predictions: list[list[str]], references: list[list[str]]) -> dict[str, float]:
+    """The accuracy of words and, if the tags mark entities, their scores as conlleval has them."""
+    from seqeval.metrics.sequence_labeling import accuracy_score, precision_recall_fscore_support
+
+    if not any(references):
+        return {}
+    accuracy = {"accuracy": accuracy_score(references, predictions)}
+    if not has_scheme({tag for tags in (*references, *predictions) for tag in tags}):
+        return accuracy
+    true, predicted = ([list(map(in_bioes, tags)) for tags in rows] for rows in (references, predictions))
+    precision, recall, f1, _ = precision_recall_fscore_support(
+        true, predicted, average="micro", zero_division=0
+    )
+    return {"f1": f1, "precision": precision, "recall": recall} | accuracy

@@ -1,0 +1,104 @@
+"""Ctrl-C, SIGTERM, SIGUSR1, a closed terminal and a closed pipe, which ask a run to save and stop."""
+
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from evenstep.lib.output import is_pipe_closed
+
+logger = logging.getLogger(__name__)
+
+NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")
+STOP_SIGNALS = [getattr(signal, name) for name in NAMES if hasattr(signal, name)]
+
+requests: list["StopRequest"] = []
+"""The running loop's, for other threads. Only the main thread can install a handler."""
+
+
+def obey_only_parent(worker: int) -> None:
+    """For a loader worker. Launchers signal every descendant, and a dead worker would fail the last save."""
+
+    def wait() -> None:
+        while signal.sigwaitinfo(STOP_SIGNALS).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    if hasattr(signal, "sigwaitinfo"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        threading.Thread(target=wait, daemon=True).start()
+
+
+@dataclass
+class StopRequest:
+    received: int = 0
+    when: float = 0.0
+
+    @property
+    def signal(self) -> int:
+        return self.received or is_pipe_closed() * getattr(signal, "SIGPIPE", signal.SIGTERM)
+
+    def note(self, number: int, frame: object) -> None:
+        if not self.received:
+            self.received, self.when = number, time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - self.when > 5:
+            raise KeyboardInterrupt
+
+
+@contextmanager
+def catching_signals() -> Iterator[StopRequest]:
+    """Only note a signal: the processes agree on it at the end of a step. A later Ctrl-C ends at once."""
+    request = StopRequest()
+    if not in_main_thread() and signal.getsignal(signal.SIGTERM) is not relay:
+        logger.warning("In this thread, Ctrl-C and SIGTERM can't save. --save_minutes limits what they lose.")
+    before = {number: signal.signal(number, request.note) for number in heeded() if in_main_thread()}
+    requests.append(request)
+    yield request
+    # After an error they stay caught, or the launcher's SIGTERM could end the process that reports it.
+    requests.remove(request)
+    for number, handler in before.items():
+        signal.signal(number, handler)
+
+
+def heeded() -> list[signal.Signals]:
+    """Under nohup, a closed terminal is not to stop the run."""
+    return [one for one in STOP_SIGNALS if one.name != "SIGHUP" or signal.getsignal(one) != signal.SIG_IGN]
+
+
+@contextmanager
+def restoring_signals() -> Iterator[Callable[[], None]]:
+    """Put the handlers back at the end, also after an error. Yields a function that does so earlier."""
+    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+
+    def restore() -> None:
+        for number, handler in handlers.items():
+            with suppress(ValueError, TypeError):
+                signal.signal(number, handler)
+
+    try:
+        yield restore
+    finally:
+        restore()
+
+
+def relay(number: int, frame: object) -> None:
+    try:
+        requests[-1].note(number, frame)
+    except (IndexError, KeyboardInterrupt):  # no loop is running, or it is not to be waited for
+        os._exit(128 + number)
+
+
+def in_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+# The TPU launcher's processes import train.py in their main thread, and then call `main` in another.
+if multiprocessing.parent_process() and "torch_xla._internal.pjrt" in sys.modules and in_main_thread():
+    for stop in heeded():
+        signal.signal(stop, relay)

@@ -1,5 +1,0 @@
-"""Metrics by name: built-in `evaluate` modules that work offline, and any other that `evaluate` can load."""
-
-from evenstep.metrics.by_name import Metric, load_metric
-
-__all__ = ["Metric", "load_metric"]
