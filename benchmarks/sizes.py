@@ -22,7 +22,7 @@ def at_rest(folder: Path, rng: random.Random, extra: Callable[[], dict] = dict) 
 
 
 def long_row(folder: Path, rng: random.Random) -> list:
-    """One text of 20 MB, cut to 512 tokens."""
+    """One text of 20 MB, truncated to 512 tokens."""
     rows = [{"text": " ".join(rng.choices(WORDS, k=4_000_000))[:20_000_000], "label": 0}]
     return [*at_rest(folder, rng), "--eval_data", write_rows(folder / "long.jsonl", rows)]
 

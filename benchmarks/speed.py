@@ -83,7 +83,7 @@ def compare(workload: str, data: Path, repeats: int, scale: int, mixed_precision
     job = replace(job, flags=job.flags | {"mixed_precision": mixed_precision})
     if job.steps:
         peers += ["batch_rebalance 2", "batch_rebalance 4"]
-        peers += ["TRL padding_free"] * (job.flags["task"] != "text-classification")
+        peers += ["TRL padding_free"] if job.flags["task"] != "text-classification" else []
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         size, rates = write_inputs(job, data, folder, scale), [matmul_rate(mixed_precision)]
@@ -107,7 +107,7 @@ def print_table(results: dict[str, list[dict[str, float]]], tokens: int, least_s
     for one, runs in results.items():
         first = runs[0]
         leads = [theirs["seconds"] / ours["seconds"] for theirs, ours in zip(runs, results["evenstep"])]
-        spread = f" ({min(leads):.2f}-{max(leads):.2f})" * (min(leads) < max(leads))
+        spread = f" ({min(leads):.2f}-{max(leads):.2f})" if min(leads) < max(leads) else ""
         padding = first["padding"] if "padding" in first else 1 - tokens / first["padded_tokens"]
         print(
             f"| {one} | {tokens / first['seconds']:.0f} | {statistics.median(leads):.2f}x{spread} "

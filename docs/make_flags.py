@@ -25,11 +25,10 @@ def section(title: str, group: Any) -> str:
     for flag in fields(group):
         known, kinds = about(flag), (flag.type, *get_args(flag.type))
         choices = [f"`{word}`" for kind in kinds if get_origin(kind) is Literal for word in get_args(kind)]
-        meaning = known.help.replace("|", "\\|") + f" One of {', '.join(choices)}." * bool(choices)
+        meaning = known.help.replace("|", "\\|") + (f" One of {', '.join(choices)}." if choices else "")
         default = "" if flag.default in (None, "") else f"`{str(flag.default).lower()}`"
-        lines.append(
-            f"| `--{flag.name}` | {default} | {known.affects} | {'yes' * known.in_eval} | {meaning} |"
-        )
+        in_eval = "yes" if known.in_eval else ""
+        lines.append(f"| `--{flag.name}` | {default} | {known.affects} | {in_eval} | {meaning} |")
     return "\n".join(lines) + "\n"
 
 

@@ -19,7 +19,7 @@ IGNORED = -100
 class MaskedLM(TextTask):
     @dataclass
     class Options:
-        mlm_probability: float = option(0.15, "The share of tokens to predict.", least=0, below=1)
+        mlm_probability: float = option(0.15, "The fraction of tokens to predict.", least=0, below=1)
 
     layouts = ((Column("text", ("text", "sentence", "content"), flag="text_column"),),)
     sample = "sample:workshop.txt"
@@ -27,7 +27,7 @@ class MaskedLM(TextTask):
     auto_class, pipeline_tag, report_kind = "AutoModelForMaskedLM", "fill-mask", "perplexity"
 
     def encode(self, row: Row) -> list[Example]:
-        """A long text is cut into windows. How many tokens are hidden is fixed here; which, in `load`."""
+        """A long text is split into windows. How many tokens are hidden is fixed here; which, in `load`."""
         if self.tokenizer.mask_token_id is None:
             raise UserError(f"The tokenizer of {self.source} has no mask token. Choose a model like BERT.")
         tokens = self.tokenizer(row["text"], verbose=False)

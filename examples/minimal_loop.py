@@ -20,12 +20,12 @@ def make_data() -> tuple[torch.Tensor, torch.Tensor]:
 
 def make_loader(inputs: torch.Tensor, labels: torch.Tensor, epoch: int, processes: int) -> DataLoader:
     """Each global batch is filled up to a multiple of the processes with a row of weight 0, and dealt out."""
-    filler = len(inputs)
+    dummy = len(inputs)
     weights = torch.cat([torch.ones(len(inputs)), torch.zeros(1)])
     rows = TensorDataset(torch.cat([inputs, inputs[:1]]), torch.cat([labels, labels[:1]]), weights)
     size = -(-GLOBAL_BATCH // processes) * processes
     order = torch.randperm(len(inputs), generator=torch.Generator().manual_seed(epoch))
-    batches = [batch.tolist() + [filler] * (size - len(batch)) for batch in order.split(GLOBAL_BATCH)]
+    batches = [batch.tolist() + [dummy] * (size - len(batch)) for batch in order.split(GLOBAL_BATCH)]
     return DataLoader(
         rows, batch_sampler=[batch[p::processes] for batch in batches for p in range(processes)]
     )

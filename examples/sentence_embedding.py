@@ -49,12 +49,12 @@ class SentenceEmbedding(TextTask):
         rivals = [[i == j or not {*a} & {*b} for j, b in enumerate(filled)] for i, a in enumerate(filled)]
         real = np.arange(size) < len(pairs)
         longest = max(map(len, ids))
-        cut = (
+        truncated = (
             longest == self.max_length
             and max(map(len, self.tokenizer(texts, verbose=False)["input_ids"])) > longest
         )
         return Example(
-            {"ids": ids, "rivals": real & rivals, "real": real}, len(ids) * longest, len(pairs), cut
+            {"ids": ids, "rivals": real & rivals, "real": real}, len(ids) * longest, len(pairs), truncated
         )
 
     def collate(self, examples: list[dict], length: int | None) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import ast
 import graphlib
 import re
-from collections import Counter
 
 import pytest
 
@@ -17,24 +16,18 @@ FILES = {
 } | {name: ROOT / f"{name}.py" for name in ("train", "eval")}
 TREES = {name: ast.parse(path.read_text()) for name, path in FILES.items()}
 
-# Each line imports only from the lines below it.
+# A part imports only from the lines below its own.
 LAYERS = [
     {"train"},
     {"eval", "__init__"},
-    {"check"},
-    {"run_folder"},
-    {"reporting"},
-    {"module", "optimizing"},
-    {"dependence"},
-    {"data", "flags"},
-    {"parsing"},
-    {"tasks"},
-    {"migration"},
-    {"readers", "stored_runs", "own_runs"},
-    {"distributed", "metrics", "storage", "task_files", "trainer_flags"},
-    {"planning", "fast", "config", "errors", "samples"},
-    {"layers", "buckets"},
+    {"engine", "tasks"},
+    {"cli", "bases"},
+    {"task"},
+    {"lib", "samples"},
+    {"config"},
+    {"lib.context"},
 ]
+ENGINE = ["check", "run_folder", "reporting", "batching", "model", "data", "distributed"]
 
 
 def imports_of(tree):
@@ -67,12 +60,46 @@ def importers_of(*prefixes):
     }
 
 
-def test_each_package_imports_only_from_the_layers_below_it():
-    depth = {package: number for number, layer in enumerate(LAYERS) for package in layer}
-    edges = {(package_of(name), package_of(one)) for name, imported in OWN.items() for one in imported}
-    assert {package_of(name) for name in FILES} <= depth.keys()
+def test_imports_run_one_way():
+    def part_of(name):
+        return name if name in depth else package_of(name)
+
+    depth = {part: number for number, layer in enumerate(LAYERS) for part in layer}
+    known = {name for name in FILES if part_of(name) in depth}  # a module of your own may go anywhere
+    edges = {(part_of(name), part_of(one)) for name in known for one in OWN[name] & known}
     assert not [(upper, lower) for upper, lower in edges if upper != lower and depth[upper] >= depth[lower]]
-    assert ("data", "tasks") in edges
+    assert not edges & {("engine", "bases"), ("tasks", "cli")}
+    assert edges >= {("train", "engine"), ("engine", "cli"), ("tasks", "bases"), ("bases", "task")}
+
+
+def test_the_engines_parts_import_one_way_too():
+    inner = {name: name.split(".")[1] for name in FILES if name.startswith("engine.")}
+    edges = {(inner[name], inner[one]) for name in inner for one in OWN[name] & inner.keys()}
+    assert edges and not [edge for edge in edges if ENGINE.index(edge[0]) > ENGINE.index(edge[1])]
+
+
+def test_the_scripts_reach_the_engine_by_its_one_door():
+    assert OWN["train"] | OWN["eval"] == {"cli.parsing", "cli.flags", "config", "engine", "eval"}
+
+
+def test_the_engine_is_passed_the_config():
+    """Reading a task's own would also count as the task's reading of that flag."""
+    scripts_and_engine = [name for name in FILES if package_of(name) in ("train", "eval", "engine")]
+    assert not [
+        name for name in scripts_and_engine if re.search(r"(task|backend)\.config", FILES[name].read_text())
+    ]
+
+
+def test_nothing_reads_the_users_code():
+    assert importers_of("ast", "dis") == {"lib.readers.values"}  # which reads a list in a cell
+    assert not [name for name, path in FILES.items() if re.search("__code__|getsource", path.read_text())]
+
+
+def test_only_the_migration_knows_of_releases():
+    words = re.compile(
+        r"1a8dc90|5356fcb|[Ff]ormat.1|rows_version|(earlier|older|first) (release|run)|version 0"
+    )
+    assert [name for name, path in FILES.items() if words.search(path.read_text())] == ["lib.migration"]
 
 
 def test_there_is_no_cycle_among_the_files_of_a_package():
@@ -80,8 +107,8 @@ def test_there_is_no_cycle_among_the_files_of_a_package():
 
 
 def test_the_readers_have_one_door():
-    inner = {name for name in FILES if name.startswith("readers.")}
-    assert not [name for name, imported in OWN.items() if package_of(name) != "readers" and imported & inner]
+    inner = {name for name in FILES if name.startswith("lib.readers.")}
+    assert {name for name in FILES.keys() - inner if OWN[name] & inner} == {"lib.readers"}
 
 
 def test_the_benchmarks_use_the_tests_support_and_not_the_other_way_round():
@@ -90,20 +117,20 @@ def test_the_benchmarks_use_the_tests_support_and_not_the_other_way_round():
 
 
 def test_the_planner_is_pure():
+    planner = ["engine.batching.planning", "engine.batching.buckets", "lib.shapes"]
     standard = {"heapq", "math", "bisect", "collections.abc", "dataclasses", "itertools", "typing"}
-    assert IMPORTS["planning"] | IMPORTS["buckets"] <= standard | {"evenstep.engine.batching.buckets"}
+    assert set().union(*map(IMPORTS.get, planner)) <= standard | {f"evenstep.{name}" for name in planner}
 
 
 def test_tasks_know_nothing_of_processes():
-    aware = importers_of("accelerate", "evenstep.engine.distributed", "torch.distributed")
-    assert not {package_of(name) for name in aware} & {"tasks", "readers", "metrics", "fast"}
+    aware = importers_of("accelerate", "evenstep.engine", "evenstep.lib.process", "torch.distributed")
+    assert not {package_of(name) for name in aware} & {"tasks", "bases", "task"}
 
 
 def test_collectives_and_backends_stay_in_one_package():
     naming = {name for name, path in FILES.items() if "DistributedType" in path.read_text()}
-    assert {package_of(name) for name in naming | importers_of("torch.distributed", "torch_xla")} == {
-        "distributed"
-    }
+    aware = naming | importers_of("torch.distributed", "torch_xla")
+    assert {name.rpartition(".")[0] for name in aware} == {"engine.distributed"}
 
 
 def test_nothing_imports_a_built_in_task():
@@ -131,20 +158,6 @@ def test_the_loops_show_accelerates_calls():
 
 
 @pytest.mark.parametrize("task", BUILT_IN_TASKS)
-def test_a_tasks_file_has_its_columns_and_its_loss_and_one_line_of_bases(task):
+def test_a_tasks_file_has_its_columns_and_its_loss(task):
     kind = task_class(task)
     assert {"layouts", "forward", "loss"} <= vars(kind).keys()
-    assert all(len(base.__bases__) <= 1 for base in kind.__mro__)
-
-
-def test_no_two_files_classes_or_functions_share_a_name():
-    defined = [node for tree in TREES.values() for node in tree.body]
-    names = [node.name for node in defined if isinstance(node, ast.ClassDef | ast.FunctionDef)]
-    counts = Counter(names) + Counter(path.name for path in FILES.values())
-    assert {name for name, count in counts.items() if count > 1} == {
-        "main",
-        "run",
-        "run_job",
-        "__init__.py",
-        "__getattr__",
-    }

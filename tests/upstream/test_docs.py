@@ -90,11 +90,24 @@ def test_the_flags_page_is_up_to_date():
     assert not [section for section in flag_sections() if section not in page], "run: make docs"
 
 
-def test_the_readme_quotes_train_py_as_it_is():
-    quoted = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    source = (ROOT / "train.py").read_text()
-    lines = [code for line in quoted.splitlines() if (code := line.split("#")[0].strip())]
+def test_the_readme_quotes_train_py_as_it_is_and_explains_every_name():
+    section = (ROOT / "README.md").read_text().split("### The loop")[1].split("\n## ")[0]
+    _, quoted, explained = re.split("```python|```", section)
+    lines, source = [line.strip() for line in quoted.strip().splitlines()], (ROOT / "train.py").read_text()
     assert len(lines) > 8 and not [line for line in lines if line not in source]
+    known = {
+        "or",
+        "for",
+        "in",
+        "len",
+        "sum",
+        "items",
+        "values",
+        "math",
+        "inf",
+    }  # Python's, then the libraries'
+    known |= {"backward", "clip_grad_norm_", "parameters", "step"}
+    assert set(re.findall(r"[a-z_]+", quoted)) - set(re.findall(r"`-*(\w+)`", explained)) == known
 
 
 def test_links_lead_to_files():

@@ -59,7 +59,7 @@ def test_every_diff_has_a_test():
     sections = (ROOT / "docs/editing.md").read_text().split("\n## ")[1:]
     titles = [section.split("\n")[0] for section in sections]
     assert len(titles) == 10 and all(
-        f'"{title}"' in (ROOT / "tests/test_editing.py").read_text() for title in titles
+        f'"{title}"' in (ROOT / "tests/upstream/test_editing.py").read_text() for title in titles
     )
 
 
@@ -201,7 +201,7 @@ def test_deleting_a_task(tmp_path):
 
     for name in BUILT_IN_TASKS.keys() - {"chat", "token-classification"}:
         stem = BUILT_IN_TASKS[name].stem
-        for file in (f"src/evenstep/tasks/{stem}.py", f"recipes/{stem}.yaml", f"tests/tasks/test_{stem}.py"):
+        for file in (f"src/evenstep/tasks/{stem}.py", f"recipes/{stem}.yaml"):
             (copy / file).unlink(missing_ok=True)
     listed = python_in(copy, "train.py", "--help").ok().output
     assert not re.search("causal-lm|seq2seq|text-classification|--prefix|--block_size|--augment", listed)
@@ -216,9 +216,35 @@ def test_adding_a_task_is_adding_a_file(tiny, tmp_path):
     source += "    @dataclass\n    class Options:\n        repeats: int = option(1, 'Of each text.')\n"
     file = project.folder / "src/evenstep/tasks/echo_lm.py"
     file.write_text(source.replace('row["text"]', '" ".join([row["text"]] * self.options.repeats)'))
-    assert "--repeats" in python_in(project.folder, "train.py", "--help").ok().output
+    assert "--repeats" in python_in(project.folder, "train.py", "--task", "echo-lm", "--help").ok().output
     once, twice = (project.train(f"run-{n}", "--task", "echo-lm", "--repeats", n).ok() for n in (1, 2))
     assert twice.metrics["targets"] == 2 * once.metrics["targets"]
+
+
+def test_make_test_survives_a_cloners_edits_and_sees_a_wrong_scale(tmp_path):
+    copy = edited_checkout(tmp_path / "copy", "Adafactor")
+    for path in (*copy.glob("src/evenstep/tasks/[a-z]*.py"), *copy.glob("examples/*.py")):
+        path.unlink()  # their recipes are left behind
+    (copy / "src/evenstep/my_model.py").write_text("def encode(text):\n    return text.lower()\n")
+    source = (ROOT / "tests/support/tasks.py").read_text().split("\nclass CountingOneMore")[0]
+    source = source.replace('row["text"]', 'my_model.encode(row["text"])')
+    (copy / "src/evenstep/tasks/mine.py").write_text(f"from evenstep import my_model\n{source}")
+    recipe = "task: mine\nmodel: distilbert/distilgpt2\ntrain_data: sample:notes.txt\n"
+    (copy / "recipes/mine.yaml").write_text(recipe)
+
+    command = ["-m", "pytest", "-v", *copy.glob("tests/test_*.py")]
+    assert "5 passed" in (output := python_in(copy, *command).ok().output) and "[mine] PASSED" in output
+    replace_in(copy / "train.py", "global_batch.target_count or 1", "global_batch.examples.lengths.size")
+    assert "2 failed" in python_in(copy, *command, "-k", "mean_over_all_targets").output
+
+
+def test_an_edited_optimizer_that_leaves_parameters_out_is_refused_unless_another_has_them(tiny, tmp_path):
+    project = Project(tmp_path, tiny.job("language-model"))
+    replace_in(project.folder / "train.py", "SGD(groups, ", "SGD(groups[:1], ")
+    project.train("run").refused("leaves out `transformer.h.0.ln_1.weight`", "--freeze")
+    second = "    state['other'] = torch.optim.SGD([w for w in module.parameters() if w.ndim == 1])\n"
+    replace_in(project.folder / "train.py", STATE, STATE + second)
+    project.train("run").ok()
 
 
 def test_renaming_the_project(tiny, tmp_path):
@@ -231,7 +257,7 @@ def test_renaming_the_project(tiny, tmp_path):
     run = python_in(copy, "-X", "importtime", "train.py", *flags, *task)
     run.folder = tmp_path / "renamed"
     assert_same_run(run, train(tmp_path / "before", *flags).ok())
-    assert "my_project.module" in run.output and not re.search(r"\| +evenstep", run.output)
+    assert "my_project.engine" in run.output and not re.search(r"\| +evenstep", run.output)
     assert (run.folder / "model/evenstep.json").exists()
 
 
@@ -242,7 +268,7 @@ def test_a_copy_that_is_not_the_installed_one_says_so(tmp_path):
 
 
 STATE = "    scored = module  # the model that is evaluated, and written to model/\n"
-STEP = "                progress.advance(share.global_batch, skipped)\n"
+STEP = "                progress.advance(batch, skipped)\n"
 
 
 def test_any_named_state_and_any_scheduler_are_resumed(tiny, tmp_path):
@@ -285,7 +311,8 @@ def test_any_named_state_and_any_scheduler_are_resumed(tiny, tmp_path):
 
 
 def test_a_deep_copy_of_the_model_normalizes_by_its_own_statistics(tiny):
-    model = build_on_cpu(make_task(read_config("train", map(str, tiny.job("pictures"))))).model.eval()
+    config = read_config("train", tiny.job("pictures"))
+    model = build_on_cpu(make_task(config), config).model.eval()
     average, pixels = deepcopy(model), torch.rand(2, 1, 5, 5)
     before = average(pixels)
     model[1].running_mean += 1
@@ -297,7 +324,7 @@ def test_state_that_a_checkpoint_lacks_is_refused(tiny, tmp_path):
     assert train(project.folder / "run", *project.flags, hooks=[faults.signal_in_step(3)]).status == 143
     project.train("run", "--resume").refused("has no `ema`", "delete `made_from`")
     edit(project.folder / "run/run.json", '"made_from"', '"deleted"')
-    assert "starts afresh" in project.train("run", "--resume").ok().output
+    assert "starts from its initial value" in project.train("run", "--resume").ok().output
 
 
 def test_a_communication_hook_of_ones_own_is_used(tiny, tmp_path):

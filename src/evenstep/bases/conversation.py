@@ -25,7 +25,7 @@ READ_BY_US = {"role", "content", "tool_calls", "tool_call_id"}
 
 
 def turn_end(tokenizer: Any) -> int | None:
-    """The token that the template puts after an answer. A base model's own end token is another."""
+    """The token that the template puts after an answer. It may differ from the model's own end token."""
     turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "\ufdd0"}]
     after = ""
     with suppress(TemplateError):  # it may insist on more, such as a system message
@@ -122,7 +122,7 @@ class Conversation:
         return self.marked[: self.questions[0]] + self.marked[self.questions[count - 1] : turn]
 
     def end_of_answer(self, message: Message, start: int, ends: list[int]) -> tuple[int, bool]:
-        """After its end token, and whether it has one. Without one, it ends with its text."""
+        """The place just after the answer, and whether it closes with an end token."""
         next_turn = self.edges[bisect_right(self.edges, self.starts[start], hi=len(self.edges) - 1)]
         said = message["content"].rpartition("</think>")[2].strip()
         found = self.text.find(said, self.starts[start - 1], next_turn)
@@ -149,11 +149,12 @@ class Conversation:
                     self.lost_from_last = name
 
     def check_context(self) -> None:
-        """A part isn't rendered if the text is the same without it."""
+        """Find what the template leaves out: a part whose removal doesn't change the text."""
         messages, first = self.messages, self.messages[0]
         lost = [m for turn, m in enumerate(messages) if self.marked[turn] != m and turn not in self.places]
-        if first["role"] == "system" and first["content"].strip() not in self.text:
-            lost += [first] * (self.render(messages[1:]) == self.text)
+        may_be_lost = first["role"] == "system" and first["content"].strip() not in self.text
+        if may_be_lost and self.render(messages[1:]) == self.text:
+            lost.append(first)
         if lost:
             raise TemplateError(f"it leaves out a message with the role {listing([lost[0]['role']])}")
         # Some data sets also list the tools in the system message.
@@ -170,7 +171,7 @@ class Conversation:
 
 
 def with_mark(message: Message, turn: int) -> Message:
-    """After any space or tag that opens the text, since templates trim the one and look for the other."""
+    """The mark goes after any opening space or tag, since templates trim the one and look for the other."""
     role, text = message["role"], message["content"]
     if role == "assistant" or (role == "system" and turn == 0) or not text.strip():
         return message
@@ -192,7 +193,7 @@ def refuse_unknown_roles(row: Row) -> None:
 
 
 def windows(is_target: list[bool], size: int) -> list[tuple[int, int, int]]:
-    """Each one's start, first target and end. Every target is in one. Later ones are half context."""
+    """Each window's start, first target and end. They cover all targets; later ones are half context."""
     targets = [place for place, counts in enumerate(is_target) if counts]
     found = [(0, 0, size)] if targets and targets[0] < size else []
     for place in targets:

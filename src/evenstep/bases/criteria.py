@@ -17,7 +17,7 @@ OVER_LAST_AXIS = (nn.MultiLabelMarginLoss, nn.MultiLabelSoftMarginLoss)
 
 
 def is_matched(criterion: Any) -> bool:
-    """A subclass with a `forward` of its own may average in any way."""
+    """Whether we know how it averages. A subclass with its own `forward` may do so in any way."""
     forward = getattr(type(criterion), "forward", None)
     is_known = any(forward is kind.forward for kind in (*OF_CLASSES, *ELEMENTWISE, *OVER_LAST_AXIS))
     return is_known and criterion.reduction in ("mean", "batchmean")
@@ -28,8 +28,9 @@ class Summed:
         self.name = getattr(criterion, "__name__", type(criterion).__name__)
         if not is_matched(criterion):
             reduction = getattr(criterion, "reduction", "mean")
+            setting = f"(reduction={reduction!r})" if reduction != "mean" else ""
             raise UserError(
-                f"The criterion {self.name}{f'(reduction={reduction!r})' * (reduction != 'mean')} can't be "
+                f"The criterion {self.name}{setting} can't be "
                 "split exactly between devices. Use a loss module of torch.nn that takes an output and a "
                 "target, with its usual mean. Or define `loss(self, output, batch)` to return one loss for "
                 'each example, from the output and batch["targets"].'

@@ -88,7 +88,7 @@ class DatasetTask(Task):
         return ({"role": source.role, "item": item, "of": mark} for item in range(size))
 
     def fingerprint(self, role: str, size: int) -> str:
-        """Of a few targets. It shows other data on another process or at a resume, without reading it all."""
+        """A digest of a few targets, to notice other data on another process or at a resume."""
         rows = [{"role": role, "item": item} for item in range(0, size, -(-size // ITEMS_COMPARED))]
         first, again = ([self.load(row, None) for row in rows] for _ in range(2))
         if digest(first) != digest(again):

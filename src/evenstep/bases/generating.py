@@ -49,7 +49,7 @@ class GeneratingTask(TextTask):
         return [self.tokenizer.eos_token_id]
 
     def fixed_settings(self) -> dict[str, Any]:
-        """What the run decides, whatever the model says. It decodes greedily or by beam search."""
+        """The settings that override the model's own. A run decodes greedily or by beam search."""
         tokens = {"eos_token_id": self.ends, "pad_token_id": self.tokenizer.pad_token_id}
         search = {"do_sample": False, "num_beams": self.config.num_beams, "num_return_sequences": 1}
         length = {"max_new_tokens": self.new_tokens, "max_length": None}

@@ -27,7 +27,8 @@ def rows_to_keep(old: list[str], new: list[str], were_given: bool) -> tuple[list
         return list(range(len(new))), f"the model's, with {listing(old, 6)} renamed in this order"
     if not (kept := [name for name, row in zip(new, rows) if row is not None]):
         return rows, f"a new one, since the model's is for {listing(old, 3)}"
-    return rows, f"the model's rows for {listing(kept, 6)}, by name" + "; the rest are new" * (None in rows)
+    rest = "; the rest are new" if None in rows else ""
+    return rows, f"the model's rows for {listing(kept, 6)}, by name{rest}"
 
 
 def last_layer(model: Any, outputs: int) -> tuple[str, nn.Linear]:

@@ -22,7 +22,7 @@ def tokens_in_parts(tokenizer: Any, texts: Iterable[str]) -> Iterator[list[int]]
 
 
 def tokens_between(tokenizer: Any, text: str, start: int, end: int) -> list[int]:
-    """Those that begin there."""
+    """The tokens that begin between these two characters."""
     is_whole = start == 0 and end > len(text)
     tokens = tokenizer(
         text[: end + MARGIN], add_special_tokens=False, return_offsets_mapping=not is_whole, verbose=False

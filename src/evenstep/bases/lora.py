@@ -33,7 +33,7 @@ def add_adapters(
     )
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # `merged` sees to that
+            warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # `merged` unties them
             return peft.get_peft_model(model, lora, revision=revision)
     except ValueError as error:
         raise UserError(f"LoRA can't adapt this model: {error} Set --lora_target_modules.") from error
@@ -48,7 +48,7 @@ def merged(model: Any) -> Any:
 
 
 def untie(model: Any, shared: set[nn.Parameter]) -> None:
-    """Or an adapter on the head would be merged into the embedding too. A config can only untie all."""
+    """So that an adapter on the head isn't merged into the embedding too. A config unties all or none."""
     for part in model.modules():
         for name, weight in list(part.named_parameters(recurse=False)):
             if weight in shared:

@@ -48,7 +48,7 @@ class TextTask(Pretrained):
     may_chunk_logits = False
     may_skip_tokens = False
     added_tokens: Sequence[int] = ()
-    """Those that the embedding needs new rows for."""
+    """The tokens that the embedding needs new rows for."""
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -126,13 +126,13 @@ class TextTask(Pretrained):
         return {key: [e.ids if key == "input_ids" else e.type_ids for e in encodings] for key in keys}
 
     def without_repeats(self, ids: list[int]) -> slice:
-        """A text may already have the special tokens that the tokenizer adds."""
+        """The part of `ids` to keep. A text may already have the special tokens that the tokenizer adds."""
         first = len(ids) > 2 and ids[0] == ids[1] in self.framing
         last = len(ids) > 2 and ids[-2] == ids[-1] in self.framing
         return slice(int(first), len(ids) - last)
 
     def review_split(self, rows: Sequence[Row], examples: Sequence[Data]) -> None:
-        """Grow only if needed, since some tokenizers come with tokens that their models never had."""
+        """Grow the embedding if the data uses added tokens. Some tokenizers have spare ones."""
         size, known = len(self.tokenizer), getattr(self.model_config.get_text_config(), "vocab_size", None)
         if not known or size <= known:
             return
@@ -156,7 +156,7 @@ class TextTask(Pretrained):
         return super().lora_settings(model) | {"trainable_token_indices": rows}
 
     def unlearned_tokens(self) -> list[int]:
-        """Those that have rows in the embedding, which LoRA must train since pretraining didn't."""
+        """Tokens whose rows in the embedding were never pretrained, so that LoRA must train them."""
         return []
 
     def build_model(self) -> nn.Module:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class UserError(Exception):
-    """A mistake that the user can mend. The message names the cause and the fix; the exit status is 2."""
+    """A mistake that the user can fix. The message names the cause and the fix; the exit status is 2."""
 
 
 class Stopped(Exception):
@@ -19,7 +19,7 @@ class Stopped(Exception):
 def save_failed(what: str, error: Exception) -> Stopped:
     return Stopped(
         f"Error: saving {what} failed: {error}. The last checkpoint is intact: "
-        "mend the cause, such as a full disk, and run again with --resume."
+        "fix the cause, such as a full disk, and run again with --resume."
     )
 
 

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 
 def hold_frozen_in(dtype: torch.dtype, model: nn.Module) -> None:
-    """Everything else becomes float32: what is trained, norms, biases and buffers."""
+    """Frozen matrices get `dtype`. Trained weights, norms, biases and buffers become float32."""
     for tensor in (*model.parameters(), *model.buffers()):
         is_frozen_matrix = isinstance(tensor, nn.Parameter) and tensor.ndim > 1 and not tensor.requires_grad
         if tensor.is_floating_point():
             tensor.data = tensor.data.to(dtype if is_frozen_matrix else torch.float32)
     for part in model.modules():
-        # Or the sum over the layers would be kept in 16 bits too.
+        # Otherwise the sum over the layers would be kept in 16 bits too.
         if isinstance(holder_of_weights(part), nn.Embedding):
             part.register_forward_hook(output_in_float32)
 

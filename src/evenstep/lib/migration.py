@@ -87,7 +87,7 @@ def checksum_at(file: Path, stamp: Any) -> int:
 
 
 def is_format_1_on_disk(summary: Json) -> bool:
-    """Until a job goes on with the run, and writes its run.json anew."""
+    """Until a job goes on with the run, and writes its run.json again."""
     return "format_1_rows_version" in summary
 
 

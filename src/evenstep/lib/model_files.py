@@ -48,7 +48,7 @@ class ModelFiles:
         self.commit = commit or find_commit(self.base, adapter.get("revision") or revision)
 
     def holder_of(self, name: str) -> str:
-        """An adapter may have such a file of its own, or leave it to its base."""
+        """Where to load this file from: the adapter if it has one, and otherwise its base."""
         return self.source if (Path(self.source) / name).exists() else self.base
 
     def load(self, auto: Any, source: str, **settings: Any) -> Any:

@@ -53,7 +53,7 @@ def not_asked_for(folder: object, code: Flags) -> UserError:
 
 
 def run_identity(folder: Path, summary: dict[str, Any], flags: Flags) -> list[Any]:
-    """With the model's own code if that is trusted, so that a run's id can't vouch for another model."""
+    """It includes a trusted model's code, so that copying a run's id to another model gains nothing."""
     patterns = ("model/*.py", "model/*config.json") if flags.get("trust_remote_code") else ()
     files = sorted(file for pattern in patterns for file in folder.glob(pattern))
     return [summary.get("id"), code_named(flags), flags.get("model"), summary.get("model_commit"), files]

@@ -126,7 +126,7 @@ def clean_exit() -> Iterator[None]:
     """Turn an error into one message and an exit status, and never leave the other processes waiting."""
 
     def report(message: str, status: int, *, is_shared: bool = False) -> NoReturn:
-        """Once on each machine, by local rank 0 if it has the error too. The launcher then ends the rest."""
+        """Print once on each machine, from local rank 0 if it has the error too. Then exit."""
         if local_rank() > 0:
             restore_signals()
             time.sleep(2 if is_shared else 1 if group_store() else PATIENCE)
@@ -164,7 +164,7 @@ def group_store() -> Any:
 
 
 def is_first_to_fail() -> bool:
-    """On this machine. An error that follows another is mostly the same one, or the loss of that process."""
+    """On this machine. Later errors mostly repeat the first, or report that its process has died."""
     machine, attempt = (os.environ.get(name) for name in ("GROUP_RANK", "TORCHELASTIC_RESTART_COUNT"))
     try:
         return (

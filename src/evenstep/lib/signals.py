@@ -42,7 +42,7 @@ class StopRequest:
 
     @property
     def signal(self) -> int:
-        return self.received or is_pipe_closed() * getattr(signal, "SIGPIPE", signal.SIGTERM)
+        return self.received or (getattr(signal, "SIGPIPE", signal.SIGTERM) if is_pipe_closed() else 0)
 
     def note(self, number: int, frame: object) -> None:
         if not self.received:
@@ -60,7 +60,7 @@ def catching_signals() -> Iterator[StopRequest]:
     before = {number: signal.signal(number, request.note) for number in heeded() if in_main_thread()}
     requests.append(request)
     yield request
-    # After an error they stay caught, or the launcher's SIGTERM could end the process that reports it.
+    # After an error they stay caught. Otherwise the launcher's SIGTERM could end the process that reports it.
     requests.remove(request)
     for number, handler in before.items():
         signal.signal(number, handler)

@@ -27,7 +27,7 @@ BESIDE_WEIGHTS = (
     *("config.json", "*processor_config.json", "*.py", "*.jinja"),
     *("tokenizer*", "*vocab*", "merges.txt", "*_tokens*.json", "*.model", "*.spm"),
 )
-REPLACE_IT = "Fetch it again. If a run wrote it, delete it, and --resume of that run writes it anew."
+REPLACE_IT = "Fetch it again. If a run wrote it, delete it, and --resume of that run writes it again."
 
 
 def read_yaml(path: Path) -> dict[str, Any]:

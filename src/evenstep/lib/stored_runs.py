@@ -29,8 +29,8 @@ def read_summary(folder: Path) -> dict[str, Any]:
             folder / f"checkpoints/step-{step}/run.json" for step in saved_steps(folder / "checkpoints")
         ]
         ways = [f"Put a copy of {copy} in its place." for copy in copies if copy.is_file()]
-        anew = f", which may begin from --model {folder / 'model'}" if (folder / "model").is_dir() else ""
-        ways.append(f"Restore it from a copy, or start a new run in another --output_dir{anew}.")
+        start = f", which may begin from --model {folder / 'model'}" if (folder / "model").is_dir() else ""
+        ways.append(f"Restore it from a copy, or start a new run in another --output_dir{start}.")
         raise UserError(f"{path} is damaged ({error}). {ways[0]}") from error
 
 

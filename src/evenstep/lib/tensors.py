@@ -30,7 +30,7 @@ def outline(value: Any) -> str:
     if isinstance(value, dict):
         return ", ".join(f"{key}: {outline(item)}" for key, item in value.items())
     if isinstance(value, list | tuple) and not all(map(np.isscalar, value)):
-        return f"[{', '.join(map(outline, value[:4]))}{', ...' * (len(value) > 4)}]"
+        return f"[{', '.join(map(outline, value[:4]))}{', ...' if len(value) > 4 else ''}]"
     return str(value) if np.prod(np.shape(value)) <= 16 else f"shape {tuple(np.shape(value))}"
 
 

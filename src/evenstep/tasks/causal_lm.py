@@ -70,7 +70,7 @@ class CausalLM(TextTask):
                 yield from self.tokenize_lines(group)
 
     def tokenize_lines(self, rows: Iterator[Row]) -> Iterator[list[int]]:
-        """A block of a stream may have neither the file's first line nor the empty one that ends it."""
+        """Special tokens go only at the file's start and end, which a block of a stream may not include."""
         first = last = next(rows)
         if first["_line"] == 1:
             yield self.opening()
@@ -105,7 +105,7 @@ class CausalLM(TextTask):
         return [self.windows(document) for document in documents]
 
     def windows(self, ids: list[int]) -> list[Example]:
-        """They overlap by one token, so that every token but the first is a target once."""
+        """Split a long document. Windows overlap by one token, so no target is lost or doubled."""
         starts = range(0, max(len(ids) - 1, 1), self.max_length - 1)
         parts = [ids[start : start + self.max_length] for start in starts]
         return [Example({"input_ids": part}, len(part), targets=len(part) - 1) for part in parts]

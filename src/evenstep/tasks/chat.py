@@ -72,14 +72,14 @@ class Chat(GeneratingTask):
         return [self.end_token(), turn_end(self.tokenizer)]
 
     def unlearned_tokens(self) -> list[int]:
-        """A base model may have a template whose tokens it never saw. Its own end token is then another."""
+        """The template's tokens, if the model never saw them. That shows in an end token of its own."""
         own, end = self.inherited.eos_token_id or self.end_token(), turn_end(self.tokenizer)
         if end is None or end in (own if isinstance(own, list) else [own]):
             return []
         return template_tokens(self.tokenizer) if self.config.rules.trains_template_tokens else []
 
     def regroup(self, rows: Iterable[Row]) -> Iterable[Row]:
-        """Every form of row becomes `messages`, less the last answer, whose text is the `label`."""
+        """Turn each form of row into `messages`. The last answer is taken out, and becomes the `label`."""
         for row in rows:
             request = "\n\n".join(part for part in (row.pop("text", None), row.pop("input", None)) if part)
             system = row.pop("system", None)

@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 from torch import Tensor, nn
 from torch.nn import functional
 
-# By its whole path, since the short one asks for torchvision in transformers 5.15.
+# Imported by its whole path, since the short one asks for torchvision in transformers 5.15.
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from evenstep.bases.classifier import Classifier
@@ -146,7 +146,7 @@ def place_of(row: Row) -> str:
 
 
 def random_crop(image: Image.Image, rng: np.random.Generator) -> Image.Image:
-    """From 80% to all of each side."""
+    """It keeps 80% to 100% of each side."""
     width, height = (max(1, round(side * rng.uniform(0.8, 1))) for side in image.size)
     left, top = int(rng.integers(image.width - width + 1)), int(rng.integers(image.height - height + 1))
     return image.crop((left, top, left + width, top + height))

@@ -49,7 +49,7 @@ class Seq2Seq(GeneratingTask):
 
     @cached_property
     def tokenizer(self) -> Any:
-        """A multilingual one marks each text with its language, which is English unless it is told."""
+        """A multilingual tokenizer must be told both languages. Otherwise it marks each text as English."""
         tokenizer, source, target = super().tokenizer, self.config.source_lang, self.config.target_lang
         if not hasattr(tokenizer, "src_lang"):
             if source or target:
@@ -71,7 +71,7 @@ class Seq2Seq(GeneratingTask):
         return tokenizer
 
     def fixed_settings(self) -> dict[str, Any]:
-        """Decoding begins with the target's code, which mBART puts after a text and its successors before."""
+        """Decoding begins with the target language's code. mBART puts that after a text, NLLB before it."""
         if not hasattr(self.tokenizer, "src_lang"):
             return super().fixed_settings()
         first, last = self.tokenizer(text_target="")["input_ids"]
@@ -117,7 +117,7 @@ class Seq2Seq(GeneratingTask):
         return self.collate_tokens(examples, length) | {"labels": labels}
 
     def forward(self, model: Any, batch: Batch) -> Tensor:
-        # Where it can, the model only shifts the labels: given them, it would compute its own loss too.
+        # Pass the shifted labels where the model can make them. Given `labels`, it computes a loss too.
         if hasattr(model, "prepare_decoder_input_ids_from_labels"):
             decoder = {"decoder_input_ids": model.prepare_decoder_input_ids_from_labels(batch["labels"])}
         else:

@@ -32,7 +32,7 @@ class TokenClassification(TextTask):
     lora_task_type = "TOKEN_CLS"
     pipeline_tag = "token-classification"
     metrics = ("seqeval",)
-    tokenizer_settings = {"add_prefix_space": True}  # a first word as any other, where the tokenizer can
+    tokenizer_settings = {"add_prefix_space": True}  # so the first word is tokenized like the others
 
     def survey(self, rows: Sequence[Row]) -> dict[str, Any]:
         seen = {tag for row in rows for tag in as_iob2(row["label"])}
@@ -62,7 +62,7 @@ class TokenClassification(TextTask):
         """The tokens that open the sentence, those of each word, and those that close it.
 
         It is tokenized as a running text, as when the model is used, so a word keeps the space before it.
-        A word that ends another's token, as the t of don't may, has none.
+        A word may have no token of its own, as when the t of don't is merged into the token before.
         """
         sentence, ends = getattr(words, "sentence", " ".join(words)), [0]
         for word in words:
@@ -126,7 +126,7 @@ class TokenClassification(TextTask):
 
     def decode(self, row: Row, predicted: list[Any]) -> Prediction:
         tags = [self.labels.names[tag] for window in predicted for tag in window if tag != IGNORED]
-        if len(tags) < len(row["text"]):  # a word without a token goes on with the tag before it
+        if len(tags) < len(row["text"]):  # a word without a token continues the tag before it
             for place, pieces in enumerate(self.pieces_of(row["text"])[1:-1]):
                 tags[place:place] = [] if pieces else [re.sub("^B-", "I-", tags[place - 1])]
         return {"prediction": tags} | ({"label": self.tag_names(row)} if "label" in row else {})
@@ -135,7 +135,7 @@ class TokenClassification(TextTask):
         return [None if number == IGNORED else self.labels.names[number] for number in self.tag_numbers(row)]
 
     def measure(self, lines: list[Prediction], loss: float) -> dict[str, float]:
-        """Without the words that have no tag."""
+        """Words that have no tag are not scored."""
         kept = [
             {key: list(compress(line[key], line["label"])) for key in ("prediction", "label")}
             for line in lines

@@ -27,7 +27,7 @@ def fill_sequences(lengths: list[int], step: int) -> tuple[list[list[int]], int]
         return sequences, round_up(widest(sequences, lengths), step)
 
     most = min(len(lengths), -(-sum(lengths) // max(*lengths, 32)))
-    counts = sorted({max(1, round(most * share)) for share in (1, 0.9, 0.75, 0.6, 0.5, 0.35, 0.25)})
+    counts = sorted({max(1, round(most * fraction)) for fraction in (1, 0.9, 0.75, 0.6, 0.5, 0.35, 0.25)})
     return min(map(attempt, counts), key=lambda filled: work(len(filled[0]), filled[1]))
 
 

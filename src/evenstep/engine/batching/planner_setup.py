@@ -109,5 +109,5 @@ def virtual_devices(module: TaskModule, config: Config, training: bool) -> int |
 
 
 def avoids_padding(module: TaskModule, training: bool) -> bool:
-    """Micro-batches of one length have few rows, which would do BatchNorm more harm than padding does."""
+    """Whether micro-batches keep to one length. With BatchNorm they don't: too few rows is worse."""
     return module.dependence.padding and not (training and module.dependence.batch_norm)

@@ -119,7 +119,7 @@ def write_entries(path: Path, make: Callable[[dict[str, Any]], Iterable[Entry]])
 
 @contextmanager
 def sparing_old_objects() -> Iterator[None]:
-    """Otherwise the garbage collector would walk all of torch and transformers again for every few chunks."""
+    """Keep the garbage collector from walking all of torch and transformers for every few chunks."""
     gc.freeze()
     try:
         yield

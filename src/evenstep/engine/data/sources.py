@@ -55,7 +55,7 @@ def make_source(task: Task, config: Config, role: Role, *, needs_labels: bool = 
 
 
 def evaluation_files(config: Config, train_data: str) -> tuple[str, ...]:
-    """None if --eval_data is the training data or a folder around it, whose splits are chosen by name."""
+    """The files to keep out of training. None where --eval_data contains it, and splits go by name."""
     found = [
         path.resolve()
         for name in (config.eval_data, config.eval_targets)
@@ -77,7 +77,7 @@ def drawn_sample(script: Path) -> Path:
 
 
 def refuse_idle_reading_flags(task: Task, config: Config) -> None:
-    """They tell of data that the user meant to give, so the bundled sample must not stand in for it."""
+    """A flag such as --sheet shows that the user meant to give data. Don't train on the sample instead."""
     has_sample = (task.sample or "").startswith("sample:")
     has_data = {"train": config.train_data or not has_sample, "eval": config.eval_data}
     names = ("train_targets", *(flag.name for flag in fields(ReadingFlags)))

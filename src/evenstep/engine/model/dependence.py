@@ -37,7 +37,7 @@ def uneven_examples(task: Task, train: Split | None, held_out: Split | None) -> 
 
 
 def first_of_each_length(examples: Examples) -> list[int]:
-    """Or, if all have one length, the first two."""
+    """The index of the first example of each length. If all have one length, the first two."""
     firsts = np.unique(examples.lengths, return_index=True)[1].tolist()
     return firsts if len(firsts) > 1 else list(range(min(len(examples), 2)))
 
@@ -52,7 +52,7 @@ class Score(NamedTuple):
 
     loss: Tensor
     logits: Tensor | None
-    """A classifier's. Its loss hardly moves on an example that it is sure of."""
+    """A classifier's logits are compared too, since a confident example's loss hardly moves."""
 
 
 @dataclass

@@ -23,7 +23,7 @@ def without_folders(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_file(value: Any) -> bool:
-    """Or one that is yet to be written, but not a text that only begins with a slash."""
+    """Whether it is an absolute path, also of a file yet to be written. A slash alone doesn't show that."""
     top = Path(value).parts[:2] if isinstance(value, str | Path) else ()
     return len(top) == 2 and os.path.exists(Path(*top))  # noqa: PTH110 (Path's raises on a long text)
 

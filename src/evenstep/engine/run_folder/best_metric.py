@@ -24,7 +24,7 @@ NEGATION = re.compile(r"neg(ative)?|inverse|minus")
 
 
 def check_best_metric(task: Task, config: Config, evaluate: Callable[[], dict[str, float]]) -> None:
-    """Before training. Only an evaluation shows the names of the scores of rouge, or of a task's own."""
+    """Refuse a wrong name before training. For rouge or a task's own scores, that takes an evaluation."""
     name = metric_name(config)
     has_chosen = config.resume and newest_progress(Path(str(config.output_dir))).get("best_step")
     if has_chosen or not config.keeps_best:

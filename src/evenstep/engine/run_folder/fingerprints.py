@@ -53,7 +53,7 @@ def code_fingerprints(task: Task) -> Fingerprints:
 
 
 def numbers_in(examples: Examples) -> Iterator[str]:
-    """Not their texts, which may be paths. Fractions are rounded, since machines differ in the last bits."""
+    """Texts are left out, as they may be paths. Floats are rounded, as machines differ in the last bits."""
     for index in range(0, len(examples), -(-len(examples) // EXAMPLES_COMPARED)):
         data = examples.data[index]
         for value in data.values() if isinstance(data, dict) else [data]:
@@ -76,8 +76,8 @@ def changed_code(before: Fingerprints, now: Fingerprints) -> list[str]:
 def compare_fingerprints(before: Fingerprints, now: Fingerprints) -> tuple[list[str], list[str]]:
     """The changes that are refused, and those that are only named.
 
-    Code must be free to change, or a crash couldn't be fixed. A user's edit is refused where it is seen to
-    encode the rows otherwise. The package's own may be an upgrade, with a correction.
+    Code may change, so that a crash can be fixed and the run resumed. An edit of the user's task is refused
+    only if the examples change too. An edit of the package is never refused, since it may be an upgrade.
     """
     refused, named = [], []
     if files := changed_names(before["model"], now["model"]):

@@ -83,7 +83,7 @@ class Log:
         storage.write_whole(path, "".join(f"{line}\n" for line, entry in earlier if entry["step"] <= step))
         self.file = path.open("a", encoding="utf-8")
 
-        # Weights & Biases goes on with its run. The other trackers start anew, and are sent the log.
+        # Weights & Biases goes on with its run. The other trackers start a new run, and are sent the log.
         self.sent = {identity(entry) for _, entry in earlier}
         for events in folder.glob("trackers/*/events.out.tfevents.*"):
             events.unlink()

@@ -39,7 +39,7 @@ def write_predictions(folder: Path, evaluation: Evaluation) -> list[str]:
 
 
 def write_table(path: Path, records: Sequence[Original], lines: list[Prediction]) -> None:
-    added = ["prediction", *["probability"] * any("probability" in line for line in lines)]
+    added = ["prediction", "probability"] if any("probability" in line for line in lines) else ["prediction"]
     columns = list(dict.fromkeys(column for record in records for column in by_column(record)))
     header = [f"input_{name}" if name in added else name for name, _ in columns]
     # Without the byte-order mark, Excel takes the file for the system's old encoding.

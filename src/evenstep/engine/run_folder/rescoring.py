@@ -27,7 +27,7 @@ def check_model_of_run(task: Task, config: Config) -> None:
     changed = [file for file in files if not file.is_file() or storage.checksum(file) != files[file]]
     for file in (file for file in changed if file.suffix == ".safetensors"):
         raise UserError(
-            f"{file} is missing, or no longer what the run wrote. To write it anew, move it away and run "
+            f"{file} is missing, or no longer what the run wrote. To write it again, move it away and run "
             f"{resume}. To evaluate the model as it is, give --model {folder / 'model'}."
         )
     migration.refuse_incomplete_model(folder, summary)
@@ -49,7 +49,7 @@ def check_model_of_run(task: Task, config: Config) -> None:
 
 
 def check_rows_of_run(task: Task, config: Config, split: Split) -> None:
-    """Held-out rows are drawn again, and any other draw has rows that the model was trained on."""
+    """Held-out rows are drawn again. If the draw differs, it includes rows that the model trained on."""
     summary = read_summary(Path(str(config.model)))
     if not summary or (config.eval_data and "eval_data" not in config.inherited):
         return

@@ -46,7 +46,7 @@ class Result:
             return Result(json.loads(file.read_bytes()) if file.exists() else {}, folder.absolute())
         except ValueError as error:
             raise UserError(
-                f"{file} is damaged ({error}). Delete it, and --resume writes it anew."
+                f"{file} is damaged ({error}). Delete it, and --resume writes it again."
             ) from error
 
 

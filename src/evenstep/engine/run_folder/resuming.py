@@ -45,9 +45,9 @@ def refuse_other_run(config: Config, now: Summary, earlier: Summary, progress: d
     """A run may be made longer. `progress` is that of its newest checkpoint."""
     fixed = ("examples", "training", "scores") if config.keeps_best else ("examples", "training")
     flags = differences(config, earlier["flags"], fixed)
-    for name in CHOOSING_THE_BEST if progress.get("best_step") is None else ():  # nothing rests on them yet
+    for name in CHOOSING_THE_BEST if progress.get("best_step") is None else ():  # no best step yet
         flags.pop(name, None)
-    for name in KEEPING_THE_BEST if not config.keeps_best else ():  # the last model is always to be had
+    for name in KEEPING_THE_BEST if not config.keeps_best else ():  # the user now wants the last model
         flags.pop(name, None)
     if is_more_patient(config, earlier):
         del flags["early_stopping_patience"]

@@ -112,8 +112,10 @@ class RunFolder:
             }
             migration.warn_of_corrections(earlier, self.summary, kind)
         elif had_model:
-            anew = f", from --model {folder}" if (folder / "model").exists() else ""
-            raise UserError(f"{folder} has no checkpoint to go on from. Start anew in another folder{anew}.")
+            start = f", from --model {folder}" if (folder / "model").exists() else ""
+            raise UserError(
+                f"{folder} has no checkpoint to go on from. Start again in another folder{start}."
+            )
         elif config.resume:
             logger.info(f"No checkpoint in {folder}: starting from the beginning.")
         self._write_summary(self.summary)
@@ -124,7 +126,7 @@ class RunFolder:
         return folder, False, found
 
     def _stays_finished(self, earlier: Summary, progress: dict[str, Any]) -> bool:
-        """Not if it is made longer, or if its results are incomplete and a checkpoint can give them again."""
+        """False if the run is made longer, or if results are missing that a checkpoint can give again."""
         config, folder, has_stopped = self.config, self.folder, progress.get("stopped_early")
         longer = growth(config, self.summary, earlier)
         if longer and not has_stopped:
@@ -144,7 +146,7 @@ class RunFolder:
         return True
 
     def _write_summary(self, summary: Summary) -> None:
-        """In an order that a kill between the two files can't spoil."""
+        """run.json is written before and after config.yaml, so that a kill in between leaves a usable run."""
         flags = summary["flags"] | {"output_dir": str(self.folder.absolute())}
         claim_run(self.folder, summary)
         if not (self.folder / "run.json").exists():

@@ -15,7 +15,7 @@ from evenstep.lib.readers.messages import as_messages, as_tools, without_nulls
 from evenstep.lib.readers.number_formats import EITHER, read_number
 from evenstep.lib.readers.records import Records
 from evenstep.lib.readers.source import Row, Source, locate_row
-from evenstep.lib.readers.spans import cut
+from evenstep.lib.readers.spans import split_words
 
 Converter = Callable[[Any], Any]
 
@@ -115,7 +115,7 @@ def _running_text(kind: str, choice: Choice) -> Callable[[Any], Any] | None:
         found = dig(record, spans[0].path) if spans else []
         if sentence is None or (kind == "tags" and values.is_empty(found)):
             return None
-        return cut(sentence, found)[kind == "tags"]
+        return split_words(sentence, found)[kind == "tags"]
 
     return get
 

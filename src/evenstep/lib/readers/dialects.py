@@ -1,4 +1,4 @@
-"""How a table's lines are cut into cells: its delimiter, and what its quotes mean."""
+"""How a table's lines are split into cells: its delimiter, and what its quotes mean."""
 
 import csv
 import re
@@ -68,8 +68,8 @@ class Fit:
     """How well a delimiter explains the first lines of a file."""
 
     delimiter: str
-    share: float
-    """Of the rows that it cuts into the usual number of cells."""
+    fraction: float
+    """Of the rows that it splits into the usual number of cells."""
 
     names: int
     """The most known column names in one of the first rows."""
@@ -79,9 +79,9 @@ class Fit:
 
 
 def fits(head: list[str], known: set[str]) -> list[Fit]:
-    """The delimiters that cut most lines in two or more, the best first."""
+    """The delimiters that split most lines in two or more, the best first."""
     found = filter(None, (_fit(head, delimiter, known) for delimiter in DELIMITERS.values()))
-    return sorted((fit for fit in found if fit.share >= 0.5 or fit.names), key=_rank, reverse=True)
+    return sorted((fit for fit in found if fit.fraction >= 0.5 or fit.names), key=_rank, reverse=True)
 
 
 def _fit(head: list[str], delimiter: str, known: set[str]) -> Fit | None:
@@ -102,12 +102,17 @@ def _fit(head: list[str], delimiter: str, known: set[str]) -> Fit | None:
             readings.append(Fit(delimiter, count / total, names, is_punctuation))
         if quoting == "csv" and None not in rows and not wide:
             return None  # It only occurs inside quotes.
-    return max(readings, key=lambda fit: fit.share, default=None)
+    return max(readings, key=lambda fit: fit.fraction, default=None)
 
 
 def _rank(fit: Fit) -> tuple[bool, bool, float, bool]:
-    is_common = fit.share >= 0.5
-    return is_common and fit.names > 0, is_common and not fit.is_punctuation, fit.share, fit.delimiter == "\t"
+    is_common = fit.fraction >= 0.5
+    return (
+        is_common and fit.names > 0,
+        is_common and not fit.is_punctuation,
+        fit.fraction,
+        fit.delimiter == "\t",
+    )
 
 
 def find_delimiter(file: str, head: list[str], known: set[str]) -> str:

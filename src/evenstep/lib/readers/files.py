@@ -62,7 +62,7 @@ def choose_split(names: Iterable[str], source: Source, where: str) -> str:
             break
     if len(names) == 1 and not source.split and not split_of(names[0]):
         return names[0]
-    instead = " To hold rows out instead, give it as --train_data alone." * (source.role == "eval")
+    instead = " To hold rows out instead, give it as --train_data alone." if source.role == "eval" else ""
     raise UserError(
         f"{where} has the split(s) {listing(names)}. Pick one with --{source.role}_split.{instead}"
     )

@@ -96,11 +96,11 @@ def _text_format(lines: Lines, suffix: str, source: Source, layouts: Sequence[La
     if best is None:
         return "text"
     # Prose has commas too, and may have the word `text` between two of them.
-    signs = (best.names > 1) + (best.share >= 0.9) + (not best.is_punctuation)
-    if (best.names and best.share >= 0.5 and signs >= 2) or source.chosen.keys() - source.hints:
+    signs = (best.names > 1) + (best.fraction >= 0.9) + (not best.is_punctuation)
+    if (best.names and best.fraction >= 0.5 and signs >= 2) or source.chosen.keys() - source.hints:
         return "table"
     if not any(column.is_label for column in columns):
         return "text"
     if best.is_punctuation:
         return "table" if source.needs_labels and best.names else "text"
-    return "table" if source.needs_labels or best.share >= 0.75 else "text"
+    return "table" if source.needs_labels or best.fraction >= 0.75 else "text"

@@ -50,9 +50,7 @@ def open_image_folder(folder: Path, files: list[Path], source: Source) -> Record
         refuse_unread_images(folder, unread)
         refuse_splits_as_classes(folder, images, source)
     if unread:
-        logger.warning(
-            f"{folder}: passed over {len(unread):,} file(s) that are no images: {listing(unread, 3)}."
-        )
+        logger.warning(f"{folder}: skipped {len(unread):,} file(s) that are no images: {listing(unread, 3)}.")
     records: list[dict[str, Any]] = [
         {"image": image.absolute()} | ({} if loose else {"label": image.parts[depth]}) for image in images
     ]

@@ -27,7 +27,7 @@ class PlainText(LineRecords):
             else:
                 self.blank += 1
         if self.blank:
-            logger.info(f"{self.name}: passed over {self.blank:,} blank line(s).")
+            logger.info(f"{self.name}: skipped {self.blank:,} blank line(s).")
 
     def sample(self) -> list[Any]:
         return [[line] for line in self.lines.peek() if line.strip()]

@@ -245,6 +245,6 @@ def _openers(source: Source, layouts: Sequence[Layout]) -> list[Callable[[], Rec
 def _warn_of_empty_rows(records: Records, lines: list[int], count: int, source: Source) -> None:
     shown = [*map(str, lines), *([f"{count - len(lines):,} more"] if count > len(lines) else [])]
     numbers = " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
-    where = f"{records.unit}{'s' * (count > 1)} {numbers}"
-    what = "an empty text or label" + ", or one of --ignore_labels" * bool(source.ignore_labels)
+    where = f"{records.unit}s {numbers}" if count > 1 else f"{records.unit} {numbers}"
+    what = "an empty text or label" + (", or one of --ignore_labels" if source.ignore_labels else "")
     logger.warning(f"{records.name}: left out {count:,} row(s) with {what}, on {where}.")

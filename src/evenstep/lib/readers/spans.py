@@ -12,11 +12,11 @@ _WORD_OR_SIGN = regex.compile(rf"{WORD.pattern}|\S")
 
 class Words(list[str]):
     sentence: str
-    """The text that they were cut from."""
+    """The text that they were split from."""
 
 
-def cut(sentence: str, spans: Any = ()) -> tuple[Words, list[str]]:
-    """The words and their IOB2 tags. A word is also cut where a span begins or ends inside it."""
+def split_words(sentence: str, spans: Any = ()) -> tuple[Words, list[str]]:
+    """The words and their IOB2 tags. A word is also split where a span begins or ends inside it."""
     words, tags, done = Words(), [], 0
     words.sentence = sentence
     for start, end, kind in [*sorted(map(_span, as_list(spans or None) or ())), (len(sentence),) * 2 + ("",)]:
