@@ -39,10 +39,8 @@ def train(config: Config, accelerator: Accelerator, backend: Backend) -> Result:
 
     module = engine.build_module(task, config, backend, train_split, eval_split)  # the model and its loss
     # The task's `build_optimizer` and `build_scheduler` if it has them, or else the two functions below.
-    optimizer = engine.own_optimizer(task, config, module.model)
-    optimizer = optimizer or make_optimizer(module.model, config, backend)
-    scheduler = engine.own_scheduler(task, config, optimizer, steps)
-    scheduler = scheduler or make_scheduler(optimizer, config, steps)
+    optimizer = engine.own_optimizer(task, module.model) or make_optimizer(module.model, config, backend)
+    scheduler = engine.own_scheduler(task, optimizer, steps) or make_scheduler(optimizer, config, steps)
     model, optimizer, scheduler = accelerator.prepare(module, optimizer, scheduler)
     backend.check_prepared(model)
     loader = engine.Loader(module, config, train_split, backend)  # not prepared: that would repeat examples

@@ -18,25 +18,25 @@ from evenstep.engine.model.module import Dependence
 
 
 def planned(median, longest, batch_size, *, training=True, dependence=None, **settings):
-    """The share of padding, and the shapes, of steps that the buckets was not chosen on."""
+    """The fraction of padding, and the shapes, of steps that the buckets were not chosen on."""
     rng = random.Random(0)
     lengths = [min(longest, 2 + int(median * rng.lognormvariate(0, 0.7))) for _ in range(6400)]
     examples = Examples([{}] * len(lengths), np.array([[n, size, 1, 0, 1] for n, size in enumerate(lengths)]))
     config, split = Config(batch_size=batch_size), SimpleNamespace(examples=examples)
-    task = SimpleNamespace(config=config, dependence=dependence or Dependence())
+    module = SimpleNamespace(dependence=dependence or Dependence())
     planner = Planner(**{"overhead": 400, "max_tokens": 16384} | settings)
-    planner.buckets = make_buckets(planner, task, split, longest, training)
+    planner.buckets = make_buckets(planner, module, config, split, longest, training)
     batches = list(itertools.islice(global_batches(examples, config, 10_000), 200))
-    batches = batches if training else evaluation_batches(task, split, planner.processes)
+    batches = batches if training else evaluation_batches(module, config, split, planner.processes)
     steps = [batch.examples.lengths.tolist() for batch in batches]
-    shapes = [cut.shape for step in steps for n in range(planner.processes) for cut in planner.plan(step, n)]
+    shapes = [p.shape for step in steps for n in range(planner.processes) for p in planner.plan(step, n)]
     return 1 - sum(map(sum, steps)) / sum(math.prod(shape.computed) for shape in shapes), set(shapes)
 
 
 @pytest.mark.parametrize("chips", [1, 8])
-@pytest.mark.parametrize(("median", "longest", "share"), [(9, 64, 64), (90, 256, 8)])
-def test_packing_leaves_little_padding_in_few_shapes(median, longest, share, chips):
-    padding, shapes = planned(median, longest, share * chips, processes=chips, packed=True)
+@pytest.mark.parametrize(("median", "longest", "size"), [(9, 64, 64), (90, 256, 8)])
+def test_packing_leaves_little_padding_in_few_shapes(median, longest, size, chips):
+    padding, shapes = planned(median, longest, size * chips, processes=chips, packed=True)
     assert padding < 0.15 and len(shapes) <= 6
 
 

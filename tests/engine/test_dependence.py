@@ -142,5 +142,5 @@ def test_batch_norm_is_named_and_very_few_rows_get_a_warning(tiny, tmp_path):
     assert "through BatchNorm. With --virtual_devices" in line(whole, "Result")
     assert "Warning" not in whole.output and "as few rows as 2" in line(cut, "Warning:")
     unmasked = train(tmp_path / "c", *broken("NoMaskAndNormed"), "--max_steps", 1)
-    assert line(unmasked, "Cut").endswith(" of 8") and ONE_LENGTH not in unmasked.output
+    assert line(unmasked, "Split").endswith(" of 8") and ONE_LENGTH not in unmasked.output
     assert ONE_LENGTH in evaluate(tmp_path / "d", "--model", unmasked.folder).ok().output

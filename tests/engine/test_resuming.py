@@ -242,9 +242,7 @@ def test_a_run_from_before_a_correction_keeps_its_head_and_says_so_once(tiny, tm
     as_then = ["--labels", "LABEL_0", "LABEL_1", "LABEL_2", "--max_steps", 1]
     first = train(folder := tmp_path / "run", *flags, *as_then).ok()
     summary = json.loads((folder / "run.json").read_text())
-    summary = {
-        key: summary[key] for key in ("format", "finished", "steps", "data", "versions", "state", "id")
-    }
+    summary = {"format": 1} | {key: summary[key] for key in ("finished", "steps", "data", "state", "id")}
     (folder / "run.json").write_text(json.dumps(summary))
     (folder / "config.yaml").write_text(re.sub(r"- LABEL_.\n", "", (folder / "config.yaml").read_text()))
     longer = [train(folder, *flags, "--max_steps", steps).ok() for steps in (2, 3)]
@@ -255,7 +253,7 @@ def test_a_run_from_before_a_correction_keeps_its_head_and_says_so_once(tiny, tm
 @pytest.mark.parametrize("file", ["checkpoints/step-2/state.json", "run.json"])
 def test_a_newer_format_is_refused_and_left_alone(format_1, file):
     path = format_1 / "stopped" / file
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 3}))
     before = snapshot(format_1)
-    train(format_1 / "stopped", "--resume", cwd=format_1).refused("format 2", "Upgrade")
+    train(format_1 / "stopped", "--resume", cwd=format_1).refused("format 3", "Upgrade")
     assert snapshot(format_1) == before

@@ -11,6 +11,7 @@ from evenstep.eval import run as evaluate
 from evenstep.train import main, run
 
 from evenstep import UserError, tasks
+from evenstep.cli.task_classes import name_of
 from tests.support.jobs import needs
 from tests.support.launch import Group, launcher, run_script, shell
 
@@ -127,5 +128,5 @@ def test_a_sweep_under_the_launcher_gives_every_process_the_results_of_one(line)
 
 def test_the_built_in_classes_are_imported_by_name():
     needs("causal-lm")
-    assert tasks.name_of(tasks.CausalLM) == "causal-lm" and issubclass(tasks.CausalLM, tasks.TextTask)
+    assert name_of(tasks.CausalLM) == "causal-lm" and issubclass(tasks.CausalLM, tasks.TextTask)
     assert not hasattr(tasks, "Absent")

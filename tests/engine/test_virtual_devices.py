@@ -75,7 +75,7 @@ def test_a_group_of_one_row_gets_the_same_running_statistics_on_any_process(tiny
     flags = [*tiny.job("pictures"), *FLAGS, "--batch_size", 5, "--learning_rate", 0.005]
     several = train(tmp_path / "several", *flags, processes=5)
     assert_same_run(several, train(tmp_path / "alone", *flags).ok())
-    assert "5 processes share 4 groups" in several.output
+    assert "5 processes share 4 virtual devices" in several.output
 
 
 def test_a_stream_recomputed_layers_and_shards_keep_the_masks(tiny, tmp_path):
@@ -107,7 +107,7 @@ def test_a_coupled_loss_is_the_same_in_training_and_in_evaluation(tmp_path):
     alone = train(tmp_path / "alone", *flags).ok()
     assert_same_run(train(tmp_path / "several", *flags, processes=3), alone)
     assert_same_predictions(evaluate(tmp_path / "again", "--model", alone.folder, processes=2).ok(), alone)
-    assert "the groups fix a coupled loss" in alone.output and alone.metrics["loss"] > 0
+    assert "the virtual devices fix a coupled loss" in alone.output and alone.metrics["loss"] > 0
 
 
 @pytest.mark.parametrize(
@@ -125,6 +125,6 @@ def test_a_flag_that_would_change_the_cut_is_refused(tmp_path, flags, words):
 def test_a_group_that_does_not_fit_is_not_split_and_a_resume_keeps_the_groups(tiny, tmp_path):
     flags = [*tiny.job("language-model"), *FLAGS]
     run = train(tmp_path / "full", *flags, hooks=[faults.out_of_memory(above=2)])
-    run.refused("a group of 3 examples", "more --virtual_devices", "--gradient_checkpointing")
+    run.refused("the 3 examples of one virtual device", "more --virtual_devices", "--gradient_checkpointing")
     train(tmp_path / "run", *flags).ok()
     train(tmp_path / "run", "--resume", "--virtual_devices", 2).refused("--virtual_devices was 4")

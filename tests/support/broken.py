@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn import functional
 
 from evenstep import Example, Task
+from evenstep.lib.extensions import Extensions, FastPaths
 
 
 class Model(nn.Module):
@@ -119,11 +120,15 @@ class Pairs(Sound):
         return model(batch["inputs"])
 
 
-class FastButWrong(Sound):
+class FastButWrong(Sound, Extensions):
     """Only on the longest row, and only in the gradient."""
+
+    def _extensions(self):
+        return self
 
     def speed_up(self, model, conditions):
         model.change = lambda hidden: hidden if hidden.shape[1] < 20 else 2 * hidden - hidden.detach()
+        return FastPaths()
 
 
 class Fussy(Sound):

@@ -25,11 +25,11 @@ def watched(plain, name):
     """In the job that is called nan, replica 1 has a NaN loss in step 2, and each prints its last weights."""
     before = compiles()
 
-    def step(model, optimizer, scheduler, share, done, accelerator, backend):
-        spoils = (name, done, accelerator.process_index) == ("nan", 1, 1)
+    def step(model, optimizer, scheduler, batch, config, accelerator, backend):
+        spoils = (name, batch.step, accelerator.process_index) == ("nan", 1, 1)
         with model.register_forward_hook(lambda _, __, loss: {"": loss[""] * math.nan} if spoils else None):
-            values = plain(model, optimizer, scheduler, share, done, accelerator, backend)
-        if name == "nan" and share.global_batch.is_last:
+            values = plain(model, optimizer, scheduler, batch, config, accelerator, backend)
+        if name == "nan" and batch.global_batch.is_last:
             print(f"weights {digest([weight.detach().cpu().numpy() for weight in model.parameters()])}")
         return values | {"compiles": compiles() - before}
 

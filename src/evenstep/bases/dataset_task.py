@@ -123,6 +123,10 @@ class DatasetTask(Task):
         target = self.summed.cast(torch.as_tensor(item[1])) if self.summed else item[1]
         return {"inputs": item[0], "targets": target, "item": data["item"]}
 
+    def count_targets(self, loaded: Data) -> float:
+        """What the criterion's own mean would divide this item's loss by."""
+        return self.summed.count(loaded["targets"]) if self.summed else 1
+
     def collate(self, examples: list[Data], length: int | None) -> Batch:
         try:
             batch = super().collate(examples, length) if self.padding else default_collate(examples)
@@ -169,4 +173,4 @@ class DatasetExtensions(Extensions):
         return None if self.task.by_role["eval"] is None else self.task.sample
 
     def count_targets(self, loaded: Data) -> float:
-        return self.task.summed.count(loaded["targets"]) if self.task.summed else 1
+        return self.task.count_targets(loaded)

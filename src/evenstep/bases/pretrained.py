@@ -44,7 +44,7 @@ class Pretrained(Task, Extensions):
     def files(self) -> ModelFiles:
         config, run = self.config, self.config.resumed
         is_runs_model = run and run["flags"].get("model") == config.model  # another is refused later
-        commit = run["model_commit"] if is_runs_model else None
+        commit = run.get("model_commit") if is_runs_model else None
         return ModelFiles(config, config.model or self.default_model or "", commit)
 
     model_commit: Any = property(lambda self: self.files.commit)

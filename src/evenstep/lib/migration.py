@@ -36,8 +36,6 @@ logger = logging.getLogger(__name__)
 Json = dict[str, Any]
 
 OPTIONS_OF_ALL_RUNS = {"block_size", "image_size", "augment", "prefix"}
-READ_DIFFERENTLY_NOW = {"Chat", "ImageClassification", "DatasetTask", "QuestionAnswering"}
-"""The tasks that may give other rows than they did for a run whose `rows_version` is 1."""
 NEVER_EDITED = (
     *("model/*.safetensors", f"model/{storage.MODEL_NOTES}", "model/adapter_config.json"),
     *("metrics.json", "predictions.jsonl", "report.html"),
@@ -62,14 +60,10 @@ def upgraded_summary(folder: Path, summary: Json) -> Json:
         }
     if "made_from" in summary:  # the project's files have moved since, and its loop was rewritten
         summary["made_from"] = summary["made_from"] | {"project_code": {}, "loop": None}
-    fitted = json.dumps([summary.get("surveyed"), summary["state"]])
+    fitted = json.dumps([summary.get("surveyed"), summary.get("state")])
     rules = {"numeric_classes": re.findall(r'"([-+\d.eE]+)"', fitted), "has_stored_labels": has_labels}
-    missing: Json = dict.fromkeys(("id", "precision", "model_commit", "base")) | {
-        "surveyed": {},
-        "columns": {},
-    }
     upgraded = {"format": storage.FORMAT, "flags": upgraded_flags(flags), "rules": rules}
-    return missing | summary | upgraded | {"format_1_rows_version": summary.pop("rows_version", 1)}
+    return summary | upgraded | {"format_1_rows_version": summary.pop("rows_version", 1)}
 
 
 def first_release_flags(path: Path) -> Json:
@@ -150,9 +144,17 @@ def rows_may_differ(summary: Json, kind: type) -> bool:
     if not is_format_1_on_disk(summary):
         return False
     files = f"{summary['flags'].get('train_data')} {summary['flags'].get('eval_data')}".lower()
-    is_corrected = any(base.__name__ in READ_DIFFERENTLY_NOW for base in kind.__mro__)
     has_sheets = ".xls" in files and not summary["rules"]["has_stored_labels"]
-    return has_sheets or (is_corrected and summary["format_1_rows_version"] == 1)
+    return has_sheets or (
+        any(map(reads_differently_now, kind.__mro__)) and summary["format_1_rows_version"] == 1
+    )
+
+
+def reads_differently_now(kind: type) -> bool:
+    """Than for a run whose `rows_version` is 1. The example does so since it has an `input_of`."""
+    if kind.__module__.startswith("evenstep."):
+        return kind.__name__ in ("Chat", "ImageClassification", "DatasetTask")
+    return kind.__name__ == "QuestionAnswering" and "input_of" in vars(kind)
 
 
 def comparable(earlier: Json, now: Json, kind: type) -> Json:

@@ -8,7 +8,7 @@ from evenstep.lib import migration
 from evenstep.lib.errors import UserError, listing
 from evenstep.lib.storage import read_versioned, read_yaml, saved_steps
 
-SUMMARY = {"finished": bool, "steps": int | None, "data": dict, "state": dict}
+SUMMARY = {"finished": bool, "steps": int | None, "data": dict, "state": dict, "flags": dict, "written": dict}
 """run.json is damaged if it lacks one of these."""
 
 
@@ -20,10 +20,10 @@ def read_summary(folder: Path) -> dict[str, Any]:
     try:
         if not path.is_file():
             raise ValueError("it is missing")
-        summary = read_versioned(path)
+        summary = migration.upgraded_summary(folder, read_versioned(path))
         if wrong := [key for key, kind in SUMMARY.items() if not isinstance(summary.get(key, ...), kind)]:
             raise ValueError(f"it lacks {listing(wrong)}")
-        return migration.upgraded_summary(folder, summary)
+        return summary
     except ValueError as error:
         copies = [
             folder / f"checkpoints/step-{step}/run.json" for step in saved_steps(folder / "checkpoints")

@@ -30,7 +30,7 @@ def classifier(tiny):
 def splits(tiny):
     def splits(data, *flags, task="text-classification", model="bert"):
         words = ["--task", needs(task), "--model", tiny.model(model), "--train_data", data, *flags]
-        return load_splits(make_task(read_config("train", words)))
+        return load_splits(make_task(config := read_config("train", words)), config)
 
     return splits
 

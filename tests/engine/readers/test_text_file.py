@@ -81,13 +81,6 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
     assert count == 120_000 and peak < 8 * text_file.SAMPLE_BYTES
 
 
-def test_a_position_that_version_0_1_stored_leads_on(tmp_path):
-    (tmp_path / "a.csv").write_bytes(WESTERN.encode("cp1252"))
-    with closing(Lines(tmp_path / "a.csv")) as lines:
-        lines.seek(["35", 2, "windows"])
-        assert (list(lines), lines.number) == (["A kind driver waved at the tram,0\r\n"], 3)
-
-
 @pytest.mark.parametrize(
     "odd", ["\u200b", "\xad", "\u200f", "\ufe0f", "\ue000", "\x1b[0m é", "\x85", "\ufffd"]
 )

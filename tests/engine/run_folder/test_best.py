@@ -29,7 +29,7 @@ def forget_new_fields(checkpoint):
     state = json.loads((checkpoint / "state.json").read_text())
     del state["progress"]["awaits_evaluation"]
     state["checksum"] = checksum_of({key: state[key] for key in state.keys() - {"format", "checksum"}})
-    (checkpoint / "state.json").write_text(json.dumps(state))
+    (checkpoint / "state.json").write_text(json.dumps(state | {"format": 1}))
 
 
 @pytest.mark.parametrize("first", ["finished", "stopped", "older"])

@@ -52,7 +52,7 @@ def test_a_runs_model_is_written_anew(finished, tmp_path, damage):
 def test_with_neither_model_nor_checkpoint_the_advice_is_no_circle(finished):
     for name in ("model", "checkpoints"):
         shutil.rmtree(finished / name)
-    assert "--model" not in train(finished, "--resume").refused("no checkpoint", "Start anew").output
+    assert "--model" not in train(finished, "--resume").refused("no checkpoint", "Start again").output
 
 
 def test_a_full_disk_under_the_final_model_loses_nothing(tiny, tmp_path):

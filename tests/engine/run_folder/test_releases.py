@@ -1,11 +1,17 @@
-"""Runs that releases stored. See tests/fixtures/README.md."""
+"""Runs that are stored in each format. See tests/fixtures/README.md."""
 
+import json
 import shutil
+from contextlib import closing
 
 import pytest
 import torch
 
-from tests.support.jobs import assert_same_predictions, assert_same_steps, needs
+from evenstep.cli.flags import read_config
+from evenstep.lib.migration import upgraded_checkpoint
+from evenstep.lib.readers.text_file import Lines
+from evenstep.lib.storage import FORMAT
+from tests.support.jobs import assert_same_predictions, assert_same_steps, needs, snapshot
 from tests.support.launch import ROOT, Result, evaluate, train
 
 RUNS = {
@@ -36,7 +42,9 @@ def assert_scored_as(run, then):
 @pytest.mark.parametrize("name", RUNS)
 def test_a_finished_run_scores_as_it_did(stored, name):
     needs(RUNS[name])
+    before = snapshot(stored / f"{name}-finished")
     scored = evaluate(stored / "out", "--model", f"{name}-finished", cwd=stored).ok()
+    assert snapshot(stored / f"{name}-finished") == before and "code has changed" not in scored.output
     assert_scored_as(scored, Result(0, "", stored / f"{name}-finished"))
 
 
@@ -45,10 +53,44 @@ def test_a_stopped_run_ends_as_its_release_would_have_ended_it(stored, name):
     needs(RUNS[name])
     then = Result(0, "", stored / f"{name}-finished")
     resumed = train(stored / f"{name}-stopped", "--resume", cwd=stored).ok()
-    assert "step-2" in resumed.output
+    assert "step-2" in resumed.output and "code has changed" not in resumed.output
+    files = ("run.json", "checkpoints/step-4/state.json", "model/evenstep.json")
+    assert [json.loads((resumed.folder / file).read_text())["format"] for file in files] == [FORMAT] * 3
     assert_same_steps(resumed, then)
     torch.testing.assert_close(resumed.weights, then.weights, atol=1e-5, rtol=0)
     assert_scored_as(resumed, then)
     # What it has stored now leads to the same rows and labels again.
     assert_same_predictions(evaluate(stored / "out", "--model", resumed.folder, cwd=stored).ok(), resumed)
     assert train(resumed.folder, "--resume", "--max_steps", 5, cwd=stored).ok().steps[-1]["step"] == 5
+
+
+@pytest.mark.parametrize(
+    ("name", "task"), [("regression", "text-classification"), ("lora", "chat"), ("stream", "causal-lm")]
+)
+def test_a_run_of_format_2_scores_and_resumes(stored, name, task):
+    needs(task)
+    folder, cwd = shutil.copytree(ROOT / "tests/fixtures/format_2", stored.parent / "format_2"), stored.parent
+    then = Result(0, "", folder / f"{name}-finished")
+    assert_scored_as(evaluate(cwd / "out", "--model", then.folder, cwd=cwd).ok(), then)
+    resumed = train(folder / f"{name}-stopped", "--resume", cwd=cwd).ok()
+    assert "step-2" in resumed.output
+    assert_same_steps(resumed, then)
+    torch.testing.assert_close(resumed.weights, then.weights, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["1a8dc90/classifier", "5356fcb/blocks"])
+def test_a_copy_of_a_stored_config_serves_as_a_recipe(stored, name):
+    """It has the options of all built-in tasks."""
+    needs(RUNS[name])
+    config = read_config("train", ["--config", shutil.copy(stored / f"{name}-stopped/config.yaml", stored)])
+    assert config.task == RUNS[name] and config.options.get("block_size") == (6 if "blocks" in name else None)
+
+
+def test_a_streams_position_of_format_1_leads_on(tmp_path):
+    (tmp_path / "a.txt").write_text("one\ntwo\n")
+    position = {"block": 1, "place": {"within": [["4", 1, "utf-8"], 0]}}
+    state = {"format": 1, "progress": {"step": 1, "stopped_early": False, "position": position}}
+    state = upgraded_checkpoint(state, {"finished": False, "steps": 4})
+    with closing(Lines(tmp_path / "a.txt")) as lines:
+        lines.seek(state["progress"]["position"]["place"]["within"][0])
+        assert (list(lines), lines.number) == (["two\n"], 2)

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 from evenstep import DatasetTask, UserError
 from evenstep.config import Config
 from evenstep.engine.data.splits import load_splits
-from evenstep.engine.model.optimizing import own_optimizer, own_scheduler, refuse_untrained_parameters
+from evenstep.engine.model.optimizing import check_optimizers, own_optimizer, own_scheduler
 from tests.support import faults
 from tests.support.jobs import assert_same_run
 from tests.support.launch import Group, read_lines
@@ -235,9 +235,9 @@ def test_an_optimizer_or_a_schedule_that_the_loop_cannot_use_is_refused(monkeypa
         members = {"build_optimizer": lambda self, model: optimizer_for(model)}
         members["build_scheduler"] = lambda self, optimizer, steps: scheduler_for(optimizer)
         task = task_of(None, None, flags, **members)
-        optimizer = own_optimizer(task, task.config, model := make_cnn())
-        refuse_untrained_parameters(model, [optimizer])
-        own_scheduler(task, task.config, optimizer, 5)
+        optimizer = own_optimizer(task, model := make_cnn())
+        check_optimizers(task, task.config, model, [optimizer])
+        own_scheduler(task, optimizer, 5)
 
     with pytest.raises(UserError, match="leaves out `0.weight` and `0.bias`.*--freeze"):
         build(lambda model: torch.optim.SGD(model[4].parameters()))

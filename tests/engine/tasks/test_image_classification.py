@@ -11,7 +11,7 @@ from PIL import Image, features
 from evenstep.cli.flags import read_config
 from evenstep.lib.errors import UserError
 from tests.support.encoding import encoded, saved
-from tests.support.jobs import SHAPE
+from tests.support.jobs import SHAPE, needs
 from tests.support.launch import train
 
 
@@ -44,7 +44,7 @@ def test_a_broken_image_is_named(tiny, tmp_path):
 
 def test_an_unknown_augmentation_is_named():
     with pytest.raises(UserError, match="flip and crop"):
-        read_config("train", ["--augment", "blur"])
+        read_config("train", ["--task", needs("image-classification"), "--augment", "blur"])
 
 
 RAMP = np.tile(np.linspace(0, 1, 16), (16, 1))

@@ -7,6 +7,7 @@ import sys
 import pytest
 from torch import nn
 
+import evenstep
 from evenstep.lib.extensions import Extensions
 from evenstep.lib.layers import set_dropout
 from evenstep.task import Task
@@ -44,6 +45,11 @@ class Helper(Plain):
         return load(self.config)
 
 
+class Fitting(Plain):
+    def fit(self, rows):
+        return {"names": self.config.labels}
+
+
 class Wide(Plain):
     def build_model(self):
         return nn.Linear(4, self.config.max_length)
@@ -64,6 +70,7 @@ def test_any_name_outside_the_contract_is_free(file, tmp_path, base):
         "fast_paths",
         "surveyed",
     }
+    names -= set(dir(getattr(evenstep, base)))
     members = "".join(f"    {name} = ['mine']\n" for name in sorted(names))
     if base == "Task":
         flags = line_job(tmp_path)
@@ -98,6 +105,10 @@ def test_the_engine_sets_only_the_state(tiny, tmp_path, name):
 def test_a_data_flag_counts_as_read_wherever_the_task_reads_it(file, tmp_path):
     assert "9 to train" in train(tmp_path / "a", "--task", f"{file}:Helper", "--train_data", 9).ok().output
     assert len(train(tmp_path / "b", "--task", f"{file}:Wide", "--max_length", 5).ok().weights["bias"]) == 5
+    flags = ["--task", f"{file}:Fitting", "--labels", "a", "b", "--resume"]
+    for steps in (1, 2):  # a resume doesn't fit again
+        train(tmp_path / "c", *flags, "--max_steps", steps, processes=2).ok()
+    evaluate(tmp_path / "out", "--model", tmp_path / "c").ok()
 
 
 @pytest.mark.parametrize("flags", [["--train_data", "a.csv"], ["--labels", "a", "--check"], ["--streaming"]])

@@ -143,6 +143,6 @@ def test_the_card_keeps_names_and_settings_as_text(tiny, tmp_path):
     base = shutil.copytree(tiny.model("t5"), tmp_path / "a`<img src=x>`")
     data = shutil.copy(tiny.data("seq2seq", 3), tmp_path / "\x1b[2J.jsonl")
     task = encoded("seq2seq", base, data, "--prefix", "/fix en/de: ").task
-    card = model_card(task, {}, {"training": {"rows": 3}}, {})
+    card = model_card(task, task.config, {}, {"training": {"rows": 3}}, {})
     assert "<img" in card and "<img" not in re.sub("`[^`\n]*`", "", card)
     assert "\x1b" not in card and "`/fix en/de:`" in card and str(tmp_path) not in card

@@ -163,7 +163,7 @@ def test_virtual_devices_give_the_same_run_on_one_replica_and_on_three(tiny, tmp
     for name in jobs:
         assert_same_run(three[name], one[name])
     assert_same_run(one["unpadded"], train(tmp_path / "cpu", *jobs["unpadded"][1:]).ok())
-    assert "filler enters BatchNorm's statistics" in one["pictures"].output
+    assert "dummy examples, which enter BatchNorm's statistics" in one["pictures"].output
     plain = train(tmp_path / "plain", *jobs["language-model"][1:], "--dropout", 0).ok()
     assert one["language-model"].steps[0]["loss"] != pytest.approx(plain.steps[0]["loss"], rel=1e-3)
 

@@ -15,7 +15,7 @@ from evenstep.engine.model.building import add_fast_paths, build_on_cpu
 from evenstep.engine.model.dependence import find_dependence, task_loss, uneven_examples
 from evenstep.engine.model.making import refuse_unread_flags
 from evenstep.engine.model.module import TaskModule
-from evenstep.engine.model.optimizing import own_optimizer, own_scheduler, refuse_untrained_parameters
+from evenstep.engine.model.optimizing import check_optimizers, own_optimizer, own_scheduler
 from evenstep.lib.errors import UserError, listing
 from evenstep.lib.extensions import Extensions, extensions_of
 from evenstep.lib.probing import locate_error
@@ -66,9 +66,9 @@ def try_task(
     """The module, unless it can't be built, and the findings."""
     try:
         module = build_on_cpu(task, config)
-        optimizer = own_optimizer(task, config, module.model) or torch.optim.SGD(module.parameters())
-        own_scheduler(task, config, optimizer, train.total_steps(config))
-        refuse_untrained_parameters(module.model, [optimizer])
+        optimizer = own_optimizer(task, module.model) or torch.optim.SGD(module.parameters())
+        own_scheduler(task, optimizer, train.total_steps(config))
+        check_optimizers(task, config, module.model, [optimizer])
     except UserError as error:
         return None, [Fault(str(error))]
     except (AssertionError, RuntimeError) as error:

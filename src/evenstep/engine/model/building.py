@@ -52,7 +52,7 @@ def build_module(
     module.dependence, module.fast_paths.outcomes = from_everyone(accelerator, found)[
         0
     ]  # all must plan alike
-    refuse_unread_flags(task, config)
+    refuse_unread_flags(task, config, accelerator)
     if config.gradient_checkpointing:
         backend.recompute_activations(module)
     if config.torch_compile:

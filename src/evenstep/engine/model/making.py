@@ -2,8 +2,11 @@
 
 from pathlib import Path
 
+from accelerate import Accelerator
+
 from evenstep.cli.task_classes import task_class
 from evenstep.config import Config
+from evenstep.engine.distributed.gathering import from_everyone
 from evenstep.lib import migration, storage
 from evenstep.lib.errors import UserError
 from evenstep.lib.extensions import extensions_of
@@ -29,7 +32,12 @@ def make_task(config: Config) -> Task:
     return task
 
 
-def refuse_unread_flags(task: Task, config: Config) -> None:
+def refuse_unread_flags(task: Task, config: Config, accelerator: Accelerator | None = None) -> None:
     """Once the task has made its data and its model, and has run them."""
-    for flag in unread_flags(config, extensions_of(task).flags_to_read):
-        raise UserError(f"--{flag} does nothing, unless the task's `datasets` reads self.config.{flag}.")
+    # `fit` may be what reads a flag, and it runs only on the main process of a new run.
+    unread = from_everyone(accelerator, unread_flags(config, extensions_of(task).flags_to_read))[0]
+    for flag in unread:
+        if flag not in config.inherited and getattr(config, flag) != config.resumed.get("flags", {}).get(
+            flag
+        ):
+            raise UserError(f"--{flag} does nothing, unless the task's `datasets` reads self.config.{flag}.")

@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -17,37 +16,58 @@ from evenstep.task import Task
 
 logger = logging.getLogger(__name__)
 
-OPTIMIZER_FLAGS = ("learning_rate", "optim", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
-SCHEDULE_FLAGS = ("lr_scheduler_type", "warmup_steps")
+
+REPLACED_FLAGS = {
+    "build_optimizer": ("learning_rate", "optim", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
+    "build_scheduler": ("lr_scheduler_type", "warmup_steps"),
+}
 
 
-def own_optimizer(task: Task, config: Config, model: nn.Module) -> Optimizer | None:
+def own_optimizer(task: Task, model: nn.Module) -> Optimizer | None:
     """What the task's `build_optimizer` returns, if it has one."""
     if not overrides(task, "build_optimizer"):
         return None
-    optimizer = checked(config, "build_optimizer", task.build_optimizer(model), Optimizer, OPTIMIZER_FLAGS)
-    clipping = f"clipped to norm {config.max_grad_norm}" if config.max_grad_norm else "not clipped"
-    schedule = f"the {config.lr_scheduler_type} schedule (--lr_scheduler_type)"
-    logger.info(
-        f"The task's own {type(optimizer).__name__} follows "
-        f"{'its own schedule' if overrides(task, 'build_scheduler') else schedule}. "
-        f"The gradient is {clipping} (--max_grad_norm)."
-    )
-    return optimizer
+    return checked("build_optimizer", task.build_optimizer(model), Optimizer)
 
 
-def own_scheduler(task: Task, config: Config, optimizer: Optimizer, steps: int | None) -> LRScheduler | None:
+def own_scheduler(task: Task, optimizer: Optimizer, steps: int | None) -> LRScheduler | None:
     """What the task's `build_scheduler` returns, if it has one."""
     if not overrides(task, "build_scheduler"):
         return None
     if steps is None:
         raise UserError("`build_scheduler` needs the number of steps: on a stream, give --max_steps.")
-    scheduler = task.build_scheduler(optimizer, steps)
-    return checked(config, "build_scheduler", scheduler, LRScheduler, SCHEDULE_FLAGS)
+    return checked("build_scheduler", task.build_scheduler(optimizer, steps), LRScheduler)
 
 
-def refuse_untrained_parameters(model: nn.Module, optimizers: Iterable[Optimizer]) -> None:
-    """Nothing would clear their gradients, which would grow and count in the norm that is clipped."""
+def checked(method: str, built: Any, kind: type) -> Any:
+    if isinstance(built, LBFGS | ReduceLROnPlateau):
+        raise UserError(
+            f"{type(built).__name__} needs an argument for its `step`, and the loop calls that once a step "
+            f"with none. Return another from `{method}`, or edit the call in train.py."
+        )
+    if not isinstance(built, kind):
+        raise UserError(f"`{method}` must return a torch {kind.__name__}, not {type(built).__name__}.")
+    return built
+
+
+def check_optimizers(task: Task, config: Config, model: nn.Module, optimizers: list[Optimizer]) -> None:
+    """Refuse parameters that none of them updates, and say which flags apply to a task's own."""
+    refuse_left_out(model, optimizers)
+    for method, flags in REPLACED_FLAGS.items():
+        for flag in unread_flags(config, flags) if overrides(task, method) else ():
+            logger.warning(f"--{flag} does nothing, unless the task's `{method}` reads self.config.{flag}.")
+    if overrides(task, "build_optimizer"):
+        clipping = f"clipped to norm {config.max_grad_norm}" if config.max_grad_norm else "not clipped"
+        schedule = f"the {config.lr_scheduler_type} schedule (--lr_scheduler_type)"
+        logger.info(
+            f"The task's own {type(optimizers[0]).__name__} follows "
+            f"{'its own schedule' if overrides(task, 'build_scheduler') else schedule}. "
+            f"The gradient is {clipping} (--max_grad_norm)."
+        )
+
+
+def refuse_left_out(model: nn.Module, optimizers: list[Optimizer]) -> None:
+    """Nothing would clear those gradients, which would grow and count in the norm that is clipped."""
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     if not trained:
         raise UserError("The model has no parameter to train. Check --freeze, and `build_model`.")
@@ -57,19 +77,6 @@ def refuse_untrained_parameters(model: nn.Module, optimizers: Iterable[Optimizer
             f"The optimizer leaves out {listing(left, 4)}. Add them in `build_optimizer` or "
             "`make_optimizer`, or say that they aren't trained, with --freeze or requires_grad_(False)."
         )
-
-
-def checked(config: Config, method: str, built: Any, kind: type, replaced: tuple[str, ...]) -> Any:
-    if isinstance(built, LBFGS | ReduceLROnPlateau):
-        raise UserError(
-            f"{type(built).__name__} needs an argument for its `step`, and the loop calls that once a step "
-            f"with none. Return another from `{method}`, or edit the call in train.py."
-        )
-    if not isinstance(built, kind):
-        raise UserError(f"`{method}` must return a torch {kind.__name__}, not {type(built).__name__}.")
-    for flag in unread_flags(config, replaced):
-        logger.warning(f"--{flag} does nothing, unless the task's `{method}` reads self.config.{flag}.")
-    return built
 
 
 def schedule_settings(config: Config, steps: int | None) -> tuple[str, int]:

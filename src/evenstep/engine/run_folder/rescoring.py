@@ -44,7 +44,7 @@ def check_model_of_run(task: Task, config: Config) -> None:
         named.append(f"the code has changed, in {listing(code, 5)}")
     if named:
         logger.warning(f"Since the run, {'; and '.join(named)}.")
-    if (trained_in := summary["precision"]) and trained_in != config.precision:
+    if (trained_in := summary.get("precision")) and trained_in != config.precision:
         logger.info(f"For the run's own last digits, add --mixed_precision {trained_in}.")
 
 

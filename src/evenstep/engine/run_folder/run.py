@@ -23,7 +23,7 @@ from evenstep.engine.distributed.backend import Backend
 from evenstep.engine.distributed.gathering import on_main
 from evenstep.engine.distributed.pickles import unpickle
 from evenstep.engine.model.module import TaskModule
-from evenstep.engine.model.optimizing import refuse_untrained_parameters
+from evenstep.engine.model.optimizing import check_optimizers
 from evenstep.engine.reporting.evaluation import Evaluation
 from evenstep.engine.reporting.overview import show_end
 from evenstep.engine.run_folder.best_metric import check_best_metric
@@ -73,7 +73,8 @@ class RunFolder:
         config, self.task, self.evaluate = self.config, module.task, evaluate
         self.checkpoints = Checkpoints(Path(), module, state, self.backend)
         parts = self.checkpoints.parts()
-        refuse_untrained_parameters(module.model, (p for p in parts.values() if isinstance(p, Optimizer)))
+        optimizers = [part for part in parts.values() if isinstance(part, Optimizer)]
+        check_optimizers(self.task, config, module.model, optimizers)
         unpickle(pickle.dumps(take_apart(parts, module)[0]), "The loop's `state`")
         check_best_metric(self.task, config, lambda: evaluate().metrics)
 
