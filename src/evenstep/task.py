@@ -11,6 +11,7 @@ The engine sets `self.state` and no other attribute. Any name that isn't in this
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -145,8 +146,11 @@ class Task(ABC):
 
     def input_of(self, row: Row) -> Any:
         """Rows with the same input are held out together. None if a row doesn't hold its input."""
-        labels = {column.key for layout in self.layouts for column in layout if column.is_label}
-        return {key: row[key] for key in row if key not in labels and key not in NOT_INPUTS} or None
+        return {key: row[key] for key in row if key not in self._not_inputs} or None
+
+    @cached_property
+    def _not_inputs(self) -> set[str]:
+        return {*NOT_INPUTS, *(column.key for layout in self.layouts for column in layout if column.is_label)}
 
     def survey(self, rows: Sequence[Row]) -> dict[str, Any]:
         """JSON values for `self.state`, from all rows of --train_data: the names of the classes."""

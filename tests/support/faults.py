@@ -230,8 +230,8 @@ def count_compiles():
 def print_encoding():
     from evenstep.tasks.text_classification import TextClassification
 
-    plain = TextClassification.encode_many
-    TextClassification.encode_many = lambda self, rows: (
+    plain = TextClassification.look_ahead
+    TextClassification.look_ahead = lambda self, rows: (
         print(f"encoding {len(rows)} rows") or plain(self, rows)
     )
 

@@ -47,6 +47,7 @@ class TextTask(Pretrained):
     may_pack = True
     may_chunk_logits = False
     may_skip_tokens = False
+    tokenized: dict[tuple, dict[str, list[int]]] = {}
     added_tokens: Sequence[int] = ()
     """The tokens that the embedding needs new rows for."""
 
@@ -113,6 +114,18 @@ class TextTask(Pretrained):
                 return part
             size *= 4
         return text
+
+    def tokens_of(self, text: Any, limit: int | None = None) -> dict[str, list[int]]:
+        """As `self.tokenizer(text)`, for a text or a pair. It is truncated to `limit`."""
+        if known := self.tokenized.get((text, limit)):
+            return known
+        return {name: values[0] for name, values in self.tokenize_texts([text], limit).items()}
+
+    def tokenize_ahead(self, texts: list[Any], limit: int | None = None) -> None:
+        """For `tokens_of`. One call of the tokenizer for many texts is several times as fast."""
+        tokens = self.tokenize_texts(texts, limit) if texts else {}
+        by_text = (dict(zip(tokens, values)) for values in zip(*tokens.values()))
+        self.tokenized = {(text, limit): one for text, one in zip(texts, by_text)}
 
     def tokenize_texts(self, texts: list[Any], limit: int | None = None) -> dict[str, list[Any]]:
         """As the tokenizer's own call, which takes nearly twice as long since it also finds every offset."""

@@ -74,9 +74,8 @@ class Extensions:
     count_targets: Callable[[dict[str, Any]], float] | None = None
     """For a task that knows an example's targets only after `load`. It replaces `Example.targets`."""
 
-    def encode_many(self, rows: list[Row]) -> list[Any] | None:
-        """A quicker way to encode several rows, if there is one."""
-        return None
+    def look_ahead(self, rows: list[Row]) -> None:
+        """Called with the rows that `encode` gets next, for work that is quicker in bulk."""
 
     def classes_of(self, row: Row) -> list[Any] | None:
         """A row's classes, for --check to count, if they are not simply its `label`."""

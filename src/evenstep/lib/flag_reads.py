@@ -13,10 +13,11 @@ class WatchedConfig(Config):
         self.__dict__ = vars(config or Config(**flags))  # `dataclasses.replace` passes the flags
 
     def __getattribute__(self, name: str) -> Any:
-        if name in SHARED_FLAGS or name == "__dict__":  # `vars(config)` reads them all
-            read = super().__getattribute__("__dict__").setdefault("read_by_task", set())
-            read.update(SHARED_FLAGS if name == "__dict__" else [name])
-        return super().__getattribute__(name)
+        if name in SHARED_FLAGS:
+            object.__getattribute__(self, "read_by_task").add(name)
+        elif name == "__dict__":  # `vars(config)` reads them all
+            object.__getattribute__(self, name).setdefault("read_by_task", set()).update(SHARED_FLAGS)
+        return object.__getattribute__(self, name)
 
 
 def unread_flags(config: Config, flags: Iterable[str]) -> list[str]:

@@ -51,7 +51,7 @@ def upgraded_summary(folder: Path, summary: Json) -> Json:
     """run.json in today's form."""
     if summary["format"] > 1:
         return summary
-    summary, has_labels = summary.copy(), "surveyed" in summary
+    has_labels = "surveyed" in summary
     flags = summary.get("flags") or first_release_flags(folder / "config.yaml")
     if "written" not in summary:  # of the other files, there is no telling whether they were edited
         ours = (file for pattern in NEVER_EDITED for file in folder.glob(pattern))
@@ -63,7 +63,7 @@ def upgraded_summary(folder: Path, summary: Json) -> Json:
     fitted = json.dumps([summary.get("surveyed"), summary.get("state")])
     rules = {"numeric_classes": re.findall(r'"([-+\d.eE]+)"', fitted), "has_stored_labels": has_labels}
     upgraded = {"format": storage.FORMAT, "flags": upgraded_flags(flags), "rules": rules}
-    return summary | upgraded | {"format_1_rows_version": summary.pop("rows_version", 1)}
+    return summary | upgraded | {"format_1_rows_version": summary.get("rows_version", 1)}
 
 
 def first_release_flags(path: Path) -> Json:
@@ -123,11 +123,8 @@ def without_encodings(position: Any) -> Any:
     if isinstance(position, dict):
         return {key: without_encodings(value) for key, value in position.items()}
     if isinstance(position, list):
-        return (
-            position[:2]
-            if list(map(type, position)) == [str, int, str]
-            else list(map(without_encodings, position))
-        )
+        is_place = list(map(type, position)) == [str, int, str]
+        return position[:2] if is_place else list(map(without_encodings, position))
     return position
 
 
@@ -151,7 +148,7 @@ def rows_may_differ(summary: Json, kind: type) -> bool:
 
 
 def reads_differently_now(kind: type) -> bool:
-    """Than for a run whose `rows_version` is 1. The example does so since it has an `input_of`."""
+    """Compared with `rows_version` 1. A copy of the example from that time has no `input_of`."""
     if kind.__module__.startswith("evenstep."):
         return kind.__name__ in ("Chat", "ImageClassification", "DatasetTask")
     return kind.__name__ == "QuestionAnswering" and "input_of" in vars(kind)
@@ -161,7 +158,9 @@ def comparable(earlier: Json, now: Json, kind: type) -> Json:
     """`earlier`, to be compared with `now` for a resume, without the differences that an upgrade explains."""
     if not is_format_1_on_disk(earlier):
         return earlier
-    languages = {name: now["flags"][name] for name in ("source_lang", "target_lang")}  # now required
+    languages = {
+        name: now["flags"][name] for name in ("source_lang", "target_lang")
+    }  # a multilingual run needs them
     earlier = earlier | {"flags": languages | earlier["flags"]}
     if rows_may_differ(earlier, kind):
         if earlier["data"] != now["data"] and earlier["steps"] and now["steps"]:

@@ -1,18 +1,17 @@
 """Language modelling on documents, or on blocks of the joined corpus."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import chain, groupby, islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from evenstep.bases.long_text import PART, tokens_in_parts
+from evenstep.bases.documents import blocks_of, document_tokens, tokenize_documents_ahead
 from evenstep.bases.next_token import next_token_labels, perplexity, summed_cross_entropy, targets_of
 from evenstep.bases.text import TEXT_NAMES, TextTask, text_column
 from evenstep.config import option
-from evenstep.lib.readers import Line, Row
+from evenstep.lib.readers import Row
 from evenstep.lib.tensors import IGNORED
 from evenstep.task import Batch, Data, Example, Prediction
 
@@ -46,69 +45,19 @@ class CausalLM(TextTask):
     def length_flag(self) -> tuple[str, int | None]:
         return ("--block_size", self.options.block_size) if self.options.block_size else super().length_flag()
 
-    def tokenize(self, rows: list[Row]) -> list[list[int]]:
-        documents = self.tokenize_texts([row["text"][:PART] for row in rows])["input_ids"]
-        for index in (index for index, row in enumerate(rows) if len(row["text"]) > PART):
-            documents[index] = list(
-                chain(self.opening(), *tokens_in_parts(self.tokenizer, [rows[index]["text"]]))
-            )
-        return [self.ended(ids[self.without_repeats(ids)], row) for ids, row in zip(documents, rows)]
-
-    def opening(self) -> list[int]:
-        """The special tokens that the tokenizer puts before a text."""
-        marked, plain = (
-            self.tokenizer("a", add_special_tokens=added)["input_ids"] for added in (True, False)
-        )
-        return marked[: marked.index(plain[0])]
-
-    def corpus(self, rows: Iterable[Row]) -> Iterator[list[int]]:
-        """The tokens of all documents, a part at a time. The lines of a text file are one document."""
-        for file, group in groupby(rows, lambda row: isinstance(row["text"], Line) and row["_file"]):
-            while not file and (chunk := list(islice(group, 1000))):
-                yield from self.tokenize(chunk)
-            if file:
-                yield from self.tokenize_lines(group)
-
-    def tokenize_lines(self, rows: Iterator[Row]) -> Iterator[list[int]]:
-        """Special tokens go only at the file's start and end, which a block of a stream may not include."""
-        first = last = next(rows)
-        if first["_line"] == 1:
-            yield self.opening()
-        yield from tokens_in_parts(self.tokenizer, ((last := row)["text"] for row in chain([first], rows)))
-        if not last["text"]:
-            yield [self.end_token()]
-
-    def ended(self, ids: list[int], row: Row) -> list[int]:
-        end = self.end_token()
-        has_end = ids[-1:] == [end] or row["text"].rstrip().endswith(self.tokenizer.eos_token)
-        return ids if has_end else [*ids, end]
-
     def regroup(self, rows: Iterable[Row]) -> Iterable[Row]:
-        return self.blocks(rows, self.max_length) if self.options.block_size else rows
-
-    def blocks(self, rows: Iterable[Row], size: int) -> Iterator[Row]:
-        """The last block is shorter, and is kept if it has a target."""
-        tokens: list[int] = []
-        for part in self.corpus(rows):
-            tokens += part
-            whole = len(tokens) - len(tokens) % size
-            yield from ({"input_ids": tokens[start : start + size]} for start in range(0, whole, size))
-            tokens = tokens[whole:]
-        if len(tokens) > 1:
-            yield {"input_ids": tokens}
+        return blocks_of(self, rows, self.max_length) if self.options.block_size else rows
 
     def encode(self, row: Row) -> list[Example]:
-        return self.encode_many([row])[0]
-
-    def encode_many(self, rows: list[Row]) -> list[Any]:
-        documents = [row["input_ids"] for row in rows] if self.options.block_size else self.tokenize(rows)
-        return [self.windows(document) for document in documents]
-
-    def windows(self, ids: list[int]) -> list[Example]:
-        """Split a long document. Windows overlap by one token, so no target is lost or doubled."""
+        """A long document gives several windows. They overlap by a token, so no target is lost or doubled."""
+        ids = row["input_ids"] if self.options.block_size else document_tokens(self, row["text"])
         starts = range(0, max(len(ids) - 1, 1), self.max_length - 1)
-        parts = [ids[start : start + self.max_length] for start in starts]
-        return [Example({"input_ids": part}, len(part), targets=len(part) - 1) for part in parts]
+        windows = [ids[start : start + self.max_length] for start in starts]
+        return [Example({"input_ids": window}, len(window), targets=len(window) - 1) for window in windows]
+
+    def look_ahead(self, rows: list[Row]) -> None:
+        """Only for speed: `encode` works without it."""
+        tokenize_documents_ahead(self, rows)
 
     def collate(self, examples: list[Data], length: int | None) -> Batch:
         batch = self.collate_tokens(examples, length)

@@ -36,24 +36,20 @@ class TextClassification(Classifier, TextTask):
     may_skip_tokens = True  # the last layer computes only first tokens, if the head reads no other
 
     def encode(self, row: Row) -> Example:
-        return self.encode_many([row])[0]
+        text = self.text_of(row)
+        tokens = self.tokens_of(text, self.max_length)
+        kept = self.without_repeats(ids := tokens["input_ids"])
+        data = {name: values[kept] for name, values in tokens.items()} | {"label": self.classes.encode(row)}
+        truncated = len(ids) == self.max_length < len(self.tokens_of(text)["input_ids"])
+        return Example(data, len(ids[kept]), targets=int("label" in row), truncated=truncated)
 
-    def encode_many(self, rows: list[Row]) -> list[Any]:
-        pairs = [(self.clipped(row["text"]), self.clipped(row.get("text_pair") or "")) for row in rows]
-        texts = [(first, second) if second else first for first, second in pairs]
-        limit = self.max_length
-        tokens = self.tokenize_texts(texts, limit)
-        examples = []
-        for index, row in enumerate(rows):
-            kept = self.without_repeats(ids := tokens["input_ids"][index])
-            data = {name: values[index][kept] for name, values in tokens.items()}
-            length, truncated = len(data["input_ids"]), len(ids) == limit < self.full_length(texts[index])
-            data["label"] = self.classes.encode(row)
-            examples.append(Example(data, length, targets=int("label" in row), truncated=truncated))
-        return examples
+    def text_of(self, row: Row) -> str | tuple[str, str]:
+        first, second = self.clipped(row["text"]), self.clipped(row.get("text_pair") or "")
+        return (first, second) if second else first
 
-    def full_length(self, text: str | tuple[str, str]) -> int:
-        return len(self.tokenizer([text], verbose=False)["input_ids"][0])
+    def look_ahead(self, rows: list[Row]) -> None:
+        """Only for speed: `encode` works without it."""
+        self.tokenize_ahead([self.text_of(row) for row in rows if "text" in row], self.max_length)
 
     def collate(self, examples: list[Data], length: int | None) -> Batch:
         labels = torch.tensor([example["label"] for example in examples])

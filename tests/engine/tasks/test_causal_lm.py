@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from evenstep.bases import long_text
+from evenstep.bases import documents
 from evenstep.cli.flags import read_config
 from evenstep.engine.model.making import make_task
 from evenstep.lib.errors import UserError
@@ -94,12 +94,12 @@ def test_a_streamed_text_file_keeps_its_lines_too(tmp_path):
 
 @pytest.mark.parametrize("model", ["distilbert/distilgpt2", "google-t5/t5-small"])
 def test_a_text_has_the_same_tokens_in_parts_as_whole(monkeypatch, model):
-    monkeypatch.setattr(long_text, "PART", 300)
-    monkeypatch.setattr(long_text, "MARGIN", 50)
+    monkeypatch.setattr(documents, "PART", 300)
+    monkeypatch.setattr(documents, "MARGIN", 50)
     tokenizer, pieces = transformers.AutoTokenizer.from_pretrained(model), [*WORDS, *" \n.é😀", "   ", "\n\n"]
     rng = random.Random(0)
     lines = ["".join(rng.choices(pieces, k=5)) + " " for _ in range(500)]
-    parts = list(long_text.tokens_in_parts(tokenizer, lines))
+    parts = list(documents.tokens_in_parts(tokenizer, lines))
     assert len(parts) > 20 and sum(parts, []) == tokenizer.encode("".join(lines), add_special_tokens=False)
 
 

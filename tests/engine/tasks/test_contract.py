@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from evenstep import Column, UserError
+from evenstep.cli.flags import read_config
 from evenstep.config import Config
 from evenstep.engine.data.splits import load_splits
 from evenstep.tasks import pad
@@ -66,3 +67,15 @@ def test_pad_keeps_whole_numbers_and_floats_as_they_are():
 def test_a_column_of_an_unknown_kind_is_refused():
     with pytest.raises(UserError, match="'number'.*`label`"):
         Column("age", kind="number")
+
+
+@pytest.mark.parametrize("name", ["text-classification", "causal-lm"])
+def test_a_subclasss_own_encode_is_the_one_that_runs(tiny, name):
+    config = read_config("train", tiny.job(name))
+
+    class FirstWord(config.task_class):
+        def encode(self, row):
+            return super().encode(row | {"text": row["text"].split()[0]})
+
+    lengths = load_splits(FirstWord(config), config)[0].examples.lengths
+    assert set(lengths) == {3 if name == "text-classification" else 2}  # with the special tokens

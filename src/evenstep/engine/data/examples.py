@@ -23,7 +23,8 @@ def encode_rows(rows: Iterable[Row], task: Task) -> Iterator[Entry]:
     index, counts, firsts = 0, Counter[str](), dict[str, str]()
     extensions = extensions_of(task)
     for chunk in in_bounded_chunks(rows, extensions.longest_row):
-        for row, encoded in zip(chunk, extensions.encode_many(chunk) or map(task.encode, chunk), strict=True):
+        extensions.look_ahead(chunk)
+        for row, encoded in zip(chunk, map(task.encode, chunk)):
             warnings: dict[str, str] = {}
             for example in encoded if isinstance(encoded, list) else [encoded]:
                 numbers = (index, example.length, example.targets, example.truncated, "label" in row)
