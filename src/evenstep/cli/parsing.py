@@ -106,8 +106,9 @@ class Parser(jsonargparse.ArgumentParser):
             self.add_argument(f"--{name}", dest=key, nargs="*", help=argparse.SUPPRESS)
         parsed = self.parse_args(words, defaults=False).as_dict()
         flags = {name: as_typed(parsed[keys[name]]) if name in keys else parsed[name] for name in named}
-        # One word may be a list with commas, as one text may in YAML.
-        return {name: as_typed(value) if isinstance(value, list) else value for name, value in flags.items()}
+        # A list's single word may hold commas, as a single text may in YAML.
+        lists = [name for name in flags if get_origin(self.usable.get(name)) is list]
+        return flags | {name: as_typed(flags[name]) for name in lists}
 
     def read_value(self, name: str, value: Any) -> Any:
         """One flag's value, from any source: with its type, and within its bounds."""
@@ -123,7 +124,7 @@ class Parser(jsonargparse.ArgumentParser):
             bounds = f"at least {flag.least}" + (f" and below {flag.below}" if flag.below else "")
             raise UserError(f"--{name} must be {bounds}, not {value}.")
         if choices and value not in choices:
-            raise UserError(f"--{name} takes one of {', '.join(choices)}, not {value}.")
+            raise UserError(f"--{name} takes one of {', '.join(map(str, choices))}, not {value}.")
         if flag.among and not set(value) <= set(flag.among):
             raise UserError(f"--{name} takes {' and '.join(flag.among)}, not {' '.join(value)}.")
         return value
@@ -151,7 +152,7 @@ def argument(flag: Field, hint: Any) -> dict[str, Any]:
     if hint is str:
         return common | {"type": parse_text, "metavar": "TEXT"}
     if get_origin(hint) is Literal:
-        return common | {"type": parse_text, "metavar": "{" + ",".join(get_args(hint)) + "}"}
+        return common | {"type": parse_text, "metavar": "{" + ",".join(map(str, get_args(hint))) + "}"}
     return common | ({"type": hint | str, "metavar": "N"} if hint in NUMBERS else {"type": hint})
 
 

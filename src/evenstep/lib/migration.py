@@ -123,7 +123,7 @@ def without_encodings(position: Any) -> Any:
     if isinstance(position, dict):
         return {key: without_encodings(value) for key, value in position.items()}
     if isinstance(position, list):
-        is_place = list(map(type, position)) == [str, int, str]
+        is_place = len(position) == 3 and list(map(type, position[:2])) == [str, int]
         return position[:2] if is_place else list(map(without_encodings, position))
     return position
 

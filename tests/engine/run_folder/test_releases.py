@@ -2,14 +2,11 @@
 
 import json
 import shutil
-from contextlib import closing
 
 import pytest
 import torch
 
 from evenstep.cli.flags import read_config
-from evenstep.lib.migration import upgraded_checkpoint
-from evenstep.lib.readers.text_file import Lines
 from evenstep.lib.storage import FORMAT
 from tests.support.jobs import assert_same_predictions, assert_same_steps, needs, snapshot
 from tests.support.launch import ROOT, Result, evaluate, train
@@ -17,6 +14,7 @@ from tests.support.launch import ROOT, Result, evaluate, train
 RUNS = {
     "1a8dc90/classifier": "text-classification",
     "1a8dc90/lora": "text-classification",
+    "1a8dc90/stream": "causal-lm",
     "5356fcb/classifier": "text-classification",
     "5356fcb/regression": "text-classification",
     "5356fcb/flags": "text-classification",
@@ -84,13 +82,3 @@ def test_a_copy_of_a_stored_config_serves_as_a_recipe(stored, name):
     needs(RUNS[name])
     config = read_config("train", ["--config", shutil.copy(stored / f"{name}-stopped/config.yaml", stored)])
     assert config.task == RUNS[name] and config.options.get("block_size") == (6 if "blocks" in name else None)
-
-
-def test_a_streams_position_of_format_1_leads_on(tmp_path):
-    (tmp_path / "a.txt").write_text("one\ntwo\n")
-    position = {"block": 1, "place": {"within": [["4", 1, "utf-8"], 0]}}
-    state = {"format": 1, "progress": {"step": 1, "stopped_early": False, "position": position}}
-    state = upgraded_checkpoint(state, {"finished": False, "steps": 4})
-    with closing(Lines(tmp_path / "a.txt")) as lines:
-        lines.seek(state["progress"]["position"]["place"]["within"][0])
-        assert (list(lines), lines.number) == (["two\n"], 2)
