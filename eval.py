@@ -31,7 +31,7 @@ def evaluate(
     evaluation = Evaluation(module.task, split)
     with (
         # The module itself, not DDP's wrapper. On a TPU, a task that generates gets a copy on the host.
-        backend.evaluating(module, module.rebuild, module.task.generates) as model,
+        backend.evaluating(module) as model,
         closing(engine.Loader(model, config, split, backend, training=False).evaluation_batches()) as batches,
         engine.Bar("Evaluating", len(split.examples), "example") as bar,
     ):

@@ -24,8 +24,7 @@ from evenstep.engine.batching.loader import Loader
 from evenstep.engine.data.splits import load_splits
 from evenstep.engine.distributed.backend import Backend
 from evenstep.engine.distributed.launching import Launch
-from evenstep.engine.model.building import build_module
-from evenstep.engine.model.making import make_task
+from evenstep.engine.model.building import build_module, make_task
 from train import make_optimizer, make_scheduler, train_step
 
 

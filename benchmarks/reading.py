@@ -20,7 +20,7 @@ import transformers
 
 from evenstep.config import Config
 from evenstep.engine.data.splits import load_splits
-from evenstep.engine.model.making import make_task
+from evenstep.engine.model.building import make_task
 from tests.support.launch import ROOT, Group
 
 MODEL = "google/bert_uncased_L-2_H-128_A-2"

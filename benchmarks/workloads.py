@@ -15,7 +15,7 @@ from evenstep.engine.data.examples import Examples
 from evenstep.engine.data.global_batches import shuffled
 from evenstep.engine.data.sources import make_source
 from evenstep.engine.data.splits import Split, encode, load_rows
-from evenstep.engine.model.making import make_task
+from evenstep.engine.model.building import make_task
 from evenstep.lib.extensions import Conditions
 
 WARM_UP = 2  # steps; the optimizer's state is made in the first, and memory peaks only after it

@@ -9,8 +9,7 @@ import torch
 
 from evenstep.cli.flags import read_config
 from evenstep.engine.data.splits import load_splits
-from evenstep.engine.model.building import build_on_cpu
-from evenstep.engine.model.making import make_task
+from evenstep.engine.model.building import build_on_cpu, make_task
 from evenstep.engine.model.module import named
 from evenstep.lib.extensions import extensions_of
 from tests.support import faults

@@ -10,7 +10,7 @@ import torch
 from evenstep import UserError
 from evenstep.cli.flags import read_config
 from evenstep.engine.data.splits import load_splits
-from evenstep.engine.model.making import make_task
+from evenstep.engine.model.building import make_task
 from tests.support.checkout import loaded_by_card
 from tests.support.jobs import EXACT, write_rows
 from tests.support.launch import train

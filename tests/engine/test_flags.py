@@ -1,3 +1,5 @@
+import re
+import shlex
 import subprocess
 import sys
 
@@ -8,7 +10,8 @@ from evenstep.cli.flags import read_config
 from evenstep.cli.task_classes import DEFAULT_TASK
 from evenstep.config import SHARED_FLAGS
 from evenstep.lib.errors import UserError
-from tests.support.jobs import needs, own_task
+from tests.support.encoding import encoded
+from tests.support.jobs import needs, own_task, write_rows
 from tests.support.launch import ROOT, evaluate, train
 
 
@@ -129,16 +132,41 @@ def test_an_item_of_a_list_keeps_its_brackets(tmp_path, word, items):
     assert (config.ignore_labels, config.labels) == (items, [word])
 
 
+@pytest.mark.parametrize("dashes", ["-", "--", "---"])
+def test_the_flag_that_a_placeholder_of_dashes_asks_for_is_taken(tiny, tmp_path, dashes):
+    rows = [{"text": "sun", "label": label} for label in ("a", "b", dashes)]
+    job = ["text-classification", tiny.model("bert"), write_rows(tmp_path / "rows.jsonl", rows)]
+    with pytest.raises(UserError, match="missing label") as raised:
+        encoded(*job)
+    advice = shlex.split(re.search("--ignore_labels.*", str(raised.value))[0])
+    assert encoded(*job, *advice).classes == [["a"], ["b"]]
+
+
 def test_options_of_any_type_are_parsed(tmp_path):
     fields = [
         "sizes: list[int] | None = None",
         "rate: float = 0.5",
         "train_file: str = ''",
         "on: bool = True",
+        "kind: Literal[1, 2] = 1",
+        "one: Sequence[int] = ()",
     ]
     (tmp_path / "task.py").write_text(OWN_OPTION.format(field="\n        ".join(fields)))
     for sizes in (["1", "2"], ["1,2"]):
-        words = ["--sizes", *sizes, "--rate", "1", "--train_file", "007", "--on", "false"]
+        words = [
+            "--sizes",
+            *sizes,
+            "--rate",
+            "1",
+            "--train_file",
+            "007",
+            "--on",
+            "false",
+            "--kind",
+            "2",
+            "--one",
+            "[3]",
+        ]
         config = read_config("train", ["--task", f"{tmp_path}/task.py:Mine", *words])
         assert config.options == {
             "pictures": 12,
@@ -146,6 +174,8 @@ def test_options_of_any_type_are_parsed(tmp_path):
             "rate": 1,
             "train_file": "007",
             "on": False,
+            "kind": 2,
+            "one": [3],
         }
         assert config.train_data is None and type(config.options["rate"]) is float
 
@@ -169,6 +199,7 @@ def test_every_shared_flag_of_a_stored_run_is_known_and_keeps_its_place_in_eval(
 
 OWN_OPTION = """
 from dataclasses import dataclass
+from typing import Literal, Sequence
 from tests.support.tasks import Pictures
 
 class Mine(Pictures):

@@ -10,8 +10,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 from evenstep.cli.flags import read_config
 from evenstep.engine.data.cache import collecting_messages
 from evenstep.engine.data.splits import load_eval_split, load_splits
-from evenstep.engine.model.building import build_on_cpu
-from evenstep.engine.model.making import make_task
+from evenstep.engine.model.building import build_on_cpu, make_task
 from tests.support.jobs import needs
 
 

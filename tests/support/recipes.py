@@ -10,7 +10,7 @@ import yaml
 from evenstep.bases.pretrained import Pretrained
 from evenstep.cli.flags import read_config
 from evenstep.cli.task_classes import BUILT_IN_TASKS, DEFAULT_TASK, built_in_class
-from evenstep.engine.model.making import make_task
+from evenstep.engine.model.building import make_task
 from tests.support.launch import ROOT
 from tests.support.tiny_models import SMALL, shrunk
 

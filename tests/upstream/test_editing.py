@@ -12,8 +12,7 @@ from torch.nn import functional
 
 from evenstep.cli.flags import read_config
 from evenstep.cli.task_classes import BUILT_IN_TASKS
-from evenstep.engine.model.building import build_on_cpu
-from evenstep.engine.model.making import make_task
+from evenstep.engine.model.building import build_on_cpu, make_task
 from tests.support import faults
 from tests.support.checkout import block_under, copy_checkout, edited_checkout, replace_in
 from tests.support.jobs import EXACT, LABELS, assert_identical_weights, assert_same_run, edit, needs

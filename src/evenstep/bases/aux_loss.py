@@ -15,9 +15,8 @@ from torch.nn import functional
 from evenstep.bases.fast.probing import probe_inputs
 from evenstep.lib.errors import UserError
 from evenstep.lib.extensions import MODEL_AUX
-from evenstep.lib.frozen import computing_in_float32
 from evenstep.lib.model_files import only_errors_logged
-from evenstep.lib.probing import left_as_found, raised
+from evenstep.lib.probing import computing_in_float32, left_as_found, raised
 from evenstep.lib.tensors import IGNORED
 from evenstep.task import Batch
 

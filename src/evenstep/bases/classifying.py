@@ -4,18 +4,20 @@ import logging
 import re
 from array import array
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import compress
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from evenstep.bases.heads import has_head, label_names
 from evenstep.bases.labels import LabelMap, choose_labels
+from evenstep.bases.pretrained import Pretrained
 from evenstep.config import Config
 from evenstep.lib.errors import UserError, listing
 from evenstep.lib.readers import ClassName, Column, NamedValues, Row, class_key, locate_row, read_number
-from evenstep.task import Prediction
+from evenstep.task import Batch, Prediction
 
 logger = logging.getLogger(__name__)
 
@@ -241,3 +243,33 @@ def problem_of(config: Any) -> str:
 def trained_labels(config: Any, problem: str) -> list[str] | None:
     """The classes of a model that already has a head for this kind of problem."""
     return label_names(config) if has_head(config) and problem_of(config) == problem else None
+
+
+class Classifier(Pretrained):
+    """What the text classifier and the image classifier share."""
+
+    @cached_property
+    def classes(self) -> Classes:
+        return Classes(self.state, self.config, self.model_config)
+
+    metrics: Any = property(lambda self: self.classes.metrics)
+    class_names: Any = property(lambda self: self.classes.names)
+    report_kind: Any = property(lambda self: self.classes.report_kind)
+
+    def survey(self, rows: Sequence[Row]) -> dict[str, Any]:
+        return fit_classes(rows, self.config, self.model_config)
+
+    def head_settings(self) -> dict[str, Any]:
+        return self.classes.head_settings()
+
+    def predict(self, model: nn.Module, logits: Tensor, batch: Batch) -> dict[str, Tensor]:
+        return self.classes.predict(logits)
+
+    def decode(self, row: Row, predicted: list[Any]) -> Prediction:
+        return self.classes.decode(row, predicted[0])
+
+    def metric_value(self, value: Any) -> Any:
+        return self.classes.metric_value(value)
+
+    def classes_of(self, row: Row) -> list[Any]:
+        return self.classes.of_row(row)

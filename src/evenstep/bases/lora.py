@@ -6,11 +6,12 @@ from collections import Counter
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from evenstep.config import Config
 from evenstep.lib.errors import UserError
 from evenstep.lib.layers import batch_norms
+from evenstep.lib.probing import holder_of_weights
 
 
 def add_adapters(
@@ -59,3 +60,22 @@ def untie(model: Any, shared: set[nn.Parameter]) -> None:
 def without_adapters(model: Any) -> Any:
     """The transformers model inside a peft one. Its layers keep their adapters."""
     return model.get_base_model() if hasattr(model, "peft_config") else model
+
+
+def hold_frozen_in(dtype: torch.dtype, model: nn.Module) -> None:
+    """Frozen matrices get `dtype`, since autocast would round them in every pass and keep both copies.
+
+    Trained weights, norms, biases and buffers become float32.
+    """
+    for tensor in (*model.parameters(), *model.buffers()):
+        is_frozen_matrix = isinstance(tensor, nn.Parameter) and tensor.ndim > 1 and not tensor.requires_grad
+        if tensor.is_floating_point():
+            tensor.data = tensor.data.to(dtype if is_frozen_matrix else torch.float32)
+    for part in model.modules():
+        # Otherwise the sum over the layers would be kept in 16 bits too.
+        if isinstance(holder_of_weights(part), nn.Embedding):
+            part.register_forward_hook(output_in_float32)
+
+
+def output_in_float32(module: nn.Module, args: Any, output: Tensor) -> Tensor:
+    return output.float()

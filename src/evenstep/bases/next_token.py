@@ -9,11 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from evenstep.bases.fast.chunked_head import LossWithoutLogits
+from evenstep.bases.fast.lm_head import LossWithoutLogits
 from evenstep.bases.fast.probing import probe_inputs
-from evenstep.lib.frozen import computing_in_float32
 from evenstep.lib.model_files import only_errors_logged
-from evenstep.lib.probing import left_as_found
+from evenstep.lib.probing import computing_in_float32, left_as_found
 from evenstep.lib.tensors import IGNORED, pad
 from evenstep.task import Batch, Data
 

@@ -17,11 +17,10 @@ from evenstep.bases.heads import (
     rows_to_keep,
     scale_head,
 )
-from evenstep.bases.lora import add_adapters, merged, without_adapters
+from evenstep.bases.lora import add_adapters, hold_frozen_in, merged, without_adapters
 from evenstep.config import Config
 from evenstep.lib.errors import UserError, listing
 from evenstep.lib.extensions import Extensions
-from evenstep.lib.frozen import hold_frozen_in
 from evenstep.lib.model_files import ADAPTED_CONFIG, ModelFiles, explaining_failure
 from evenstep.lib.storage import MODEL_NOTES, changed_names, model_checksums, read_model_notes
 from evenstep.task import Task

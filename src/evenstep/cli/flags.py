@@ -16,17 +16,16 @@ from evenstep.cli.task_classes import (
     infer_task,
     name_of,
     options_of,
+    refuse_run_on_import,
     task_class,
 )
-from evenstep.cli.task_files import refuse_run_on_import
 from evenstep.cli.trainer_flags import Flags, carry_over, is_true, respell
 from evenstep.config import PATH_FLAGS, SHARED_FLAGS, About, Config, ReadingFlags, about
 from evenstep.lib import migration
 from evenstep.lib.errors import UserError
-from evenstep.lib.output import surviving_closed_output
 from evenstep.lib.own_runs import code_named, not_asked_for, private_part, refuse_others_code
 from evenstep.lib.process import clean_exit, same_launch
-from evenstep.lib.signals import restoring_signals
+from evenstep.lib.signals import restoring_signals, surviving_closed_output
 from evenstep.lib.storage import read_model_notes, read_yaml
 from evenstep.lib.stored_runs import read_run_config, read_summary
 

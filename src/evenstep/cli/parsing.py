@@ -108,7 +108,7 @@ class Parser(jsonargparse.ArgumentParser):
         flags = {name: as_typed(parsed[keys[name]]) if name in keys else parsed[name] for name in named}
         # A list's single word may hold commas, as a single text may in YAML.
         lists = [name for name in flags if get_origin(self.usable.get(name)) is list]
-        return flags | {name: as_typed(flags[name]) for name in lists}
+        return flags | {name: as_typed(flags[name] or ["--"]) for name in lists}  # argparse drops a --
 
     def read_value(self, name: str, value: Any) -> Any:
         """One flag's value, from any source: with its type, and within its bounds."""
@@ -151,8 +151,8 @@ def argument(flag: Field, hint: Any) -> dict[str, Any]:
     # Text stays as typed. Read as YAML, a column named null or a prefix with a colon would change.
     if hint is str:
         return common | {"type": parse_text, "metavar": "TEXT"}
-    if get_origin(hint) is Literal:
-        return common | {"type": parse_text, "metavar": "{" + ",".join(map(str, get_args(hint))) + "}"}
+    if get_origin(hint) is Literal and isinstance(get_args(hint)[0], str):
+        return common | {"type": parse_text, "metavar": "{" + ",".join(get_args(hint)) + "}"}
     return common | ({"type": hint | str, "metavar": "N"} if hint in NUMBERS else {"type": hint})
 
 

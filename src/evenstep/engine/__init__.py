@@ -6,8 +6,7 @@ from evenstep.engine.data.splits import Split, load_splits
 from evenstep.engine.distributed.backend import Backend
 from evenstep.engine.distributed.gathering import from_everyone
 from evenstep.engine.distributed.launching import Launch
-from evenstep.engine.model.building import build_module
-from evenstep.engine.model.making import make_task
+from evenstep.engine.model.building import build_module, make_task
 from evenstep.engine.model.module import TaskModule, by_example
 from evenstep.engine.model.optimizing import own_optimizer, own_scheduler, schedule_settings
 from evenstep.engine.reporting.evaluation import Evaluation

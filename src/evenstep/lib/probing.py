@@ -2,8 +2,9 @@
 
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -40,3 +41,28 @@ def left_as_found(model: nn.Module) -> Iterator[None]:
             for table, before in zip(tables, kept):
                 table.clear()
                 table.update(before)
+
+
+def holder_of_weights(module: Any) -> nn.Module:
+    """peft's layer for trainable tokens computes with the weight of a layer that it never calls."""
+    return module.base_layer if "trainable_tokens_delta" in module._modules else module
+
+
+@contextmanager
+def computing_in_float32(model: nn.Module) -> Iterator[None]:
+    """For the probes, which compare to float32 rounding. Each matrix is widened only while it is used."""
+    held = {weight: weight.data for weight in model.parameters() if weight.element_size() == 2}
+
+    def widen(module: nn.Module, args: Any) -> None:
+        for weight in held.keys() & holder_of_weights(module).parameters(recurse=False):
+            weight.data = held[weight].float()
+
+    def narrow(module: nn.Module, args: Any, output: Any) -> None:
+        for weight in held.keys() & holder_of_weights(module).parameters(recurse=False):
+            weight.data = held[weight]
+
+    with ExitStack() as hooks:
+        for part in model.modules():
+            hooks.enter_context(part.register_forward_pre_hook(widen))
+            hooks.enter_context(part.register_forward_hook(narrow, always_call=True))
+        yield

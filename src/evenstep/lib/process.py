@@ -19,8 +19,7 @@ from typing import Any, NoReturn, TextIO
 import psutil
 
 from evenstep.lib.errors import Stopped, UserError, is_out_of_memory, printable
-from evenstep.lib.output import surviving_closed_output
-from evenstep.lib.signals import requests, restoring_signals
+from evenstep.lib.signals import requests, restoring_signals, surviving_closed_output
 
 # Set on import, because the libraries may read them only once. A user's own value is kept.
 # transformers would swap layers for kernels from the Hub, which fails on a TPU and on an offline GPU.

@@ -16,8 +16,7 @@ from torch.nn import functional
 # Imported by its whole path, since the short one asks for torchvision in transformers 5.15.
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-from evenstep.bases.classifier import Classifier
-from evenstep.bases.classifying import LABEL, REGRESSION, SINGLE
+from evenstep.bases.classifying import LABEL, REGRESSION, SINGLE, Classifier
 from evenstep.bases.pictures import open_image, refuse_all_dark, refuse_clipped
 from evenstep.config import option
 from evenstep.lib.errors import UserError

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from evenstep.bases.classifier import Classifier
-from evenstep.bases.classifying import LABEL, REGRESSION, SINGLE
+from evenstep.bases.classifying import LABEL, REGRESSION, SINGLE, Classifier
 from evenstep.bases.text import TEXT_NAMES, TextTask, text_column
 from evenstep.lib.readers import Column, Row
 from evenstep.task import Batch, Data, Example

@@ -14,7 +14,7 @@ from PIL import Image
 from evenstep.cli.flags import read_config
 from evenstep.engine.data.cache import DAYS_KEPT, cached, remove_unused
 from evenstep.engine.data.splits import load_splits
-from evenstep.engine.model.making import make_task
+from evenstep.engine.model.building import make_task
 from evenstep.lib.errors import UserError
 from tests.support import faults
 from tests.support.checkout import copy_checkout

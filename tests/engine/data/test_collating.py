@@ -4,7 +4,7 @@ import pickle
 
 from evenstep.cli.flags import read_config
 from evenstep.engine.batching.collating import Collator
-from evenstep.engine.model.making import make_task
+from evenstep.engine.model.building import make_task
 from evenstep.lib.extensions import FastPaths
 from tests.support import faults
 from tests.support.jobs import assert_same_predictions, own_task

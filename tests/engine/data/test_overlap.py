@@ -9,7 +9,7 @@ from evenstep.cli.flags import read_config
 from evenstep.config import Config
 from evenstep.engine.data.overlap import hold_out
 from evenstep.engine.data.splits import load_splits
-from evenstep.engine.model.making import make_task
+from evenstep.engine.model.building import make_task
 from evenstep.lib.errors import UserError
 from tests.support.jobs import LABELS, WORDS, needs, write_rows
 from tests.support.launch import evaluate, train

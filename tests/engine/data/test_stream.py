@@ -3,7 +3,7 @@ import pytest
 from evenstep.config import Config
 from evenstep.engine.data.sources import make_source
 from evenstep.engine.data.stream import Stream
-from evenstep.engine.model.making import make_task
+from evenstep.engine.model.building import make_task
 from tests.support import faults
 from tests.support.jobs import (
     EXACT,

@@ -10,7 +10,7 @@ from evenstep.bases.fast import attention
 from evenstep.bases.fast.packing import probe_packing
 from evenstep.bases.fast.probing import Unfit, trying
 from evenstep.cli.flags import read_config
-from evenstep.engine.model.making import make_task
+from evenstep.engine.model.building import make_task
 from evenstep.lib.extensions import Conditions
 from tests.support.tiny_models import tiny_model
 

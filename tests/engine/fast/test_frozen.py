@@ -9,8 +9,7 @@ from evenstep.cli.flags import read_config
 from evenstep.engine.batching.limits import state_bytes
 from evenstep.engine.data.splits import load_splits
 from evenstep.engine.distributed.launching import Launch
-from evenstep.engine.model.building import build_module
-from evenstep.engine.model.making import make_task
+from evenstep.engine.model.building import build_module, make_task
 from tests.support import faults
 from tests.support.jobs import EXACT, assert_same_run, make_tokenizer
 from tests.support.launch import Group, evaluate, train

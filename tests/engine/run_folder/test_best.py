@@ -7,8 +7,8 @@ from contextlib import nullcontext
 import pytest
 
 from evenstep.config import Config
-from evenstep.engine.run_folder.best_metric import prefers_greater
 from evenstep.engine.run_folder.checkpoints import checksum_of
+from evenstep.engine.run_folder.progress import prefers_greater
 from evenstep.lib.errors import UserError
 from tests.support import faults
 from tests.support.jobs import assert_identical_weights, edit, write_rows

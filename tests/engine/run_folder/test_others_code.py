@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from evenstep.engine.distributed.pickles import unpickle
+from evenstep.engine.distributed.tensor_files import unpickle
 from evenstep.engine.run_folder.checkpoints import checksum_of
 from evenstep.lib.errors import UserError
 from evenstep.lib.storage import checksum

@@ -6,7 +6,7 @@ import transformers
 
 from evenstep.bases import documents
 from evenstep.cli.flags import read_config
-from evenstep.engine.model.making import make_task
+from evenstep.engine.model.building import make_task
 from evenstep.lib.errors import UserError
 from tests.support.encoding import byte_tokenizer, encoded, saved, scripted_llama
 from tests.support.jobs import WORDS, make_tokenizer, write_rows

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from evenstep.cli.flags import read_config
-from evenstep.engine.model.making import make_task
+from evenstep.engine.model.building import make_task
 from evenstep.lib.errors import UserError
 from tests.support import faults
 from tests.support.checkout import loaded_by_card

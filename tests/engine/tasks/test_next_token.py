@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from evenstep.bases.next_token import summed_cross_entropy
 from evenstep.cli.flags import read_config
-from evenstep.engine.model.making import make_task
+from evenstep.engine.model.building import make_task
 from evenstep.lib.extensions import Conditions
 from evenstep.lib.shapes import Shape
 from tests.support.tasks import LanguageModel

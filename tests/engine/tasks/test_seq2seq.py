@@ -2,7 +2,7 @@ import pytest
 import transformers
 
 from evenstep.cli.flags import read_config
-from evenstep.engine.model.making import make_task
+from evenstep.engine.model.building import make_task
 from evenstep.lib.errors import UserError
 from tests.support.encoding import encoded, saved
 from tests.support.jobs import write_rows

@@ -9,15 +9,15 @@ import torch
 from torch import nn
 
 from evenstep.bases.fast.attention import VARLEN, probe_varlen
-from evenstep.bases.fast.chunked_head import (
+from evenstep.bases.fast.first_token import only_at, probe_first_token
+from evenstep.bases.fast.gelu import replace_gelus
+from evenstep.bases.fast.lm_head import (
     ChunkedHead,
     LossWithoutLogits,
     predicting,
+    probe_head,
     require_plain_cross_entropy,
 )
-from evenstep.bases.fast.first_token import only_at, probe_first_token
-from evenstep.bases.fast.gelu import replace_gelus
-from evenstep.bases.fast.lm_head import probe_head
 from evenstep.bases.fast.packing import Packing, indices_in_shape, probe_packing
 from evenstep.bases.fast.probing import SHORT, Unfit, trying
 from evenstep.bases.lora import without_adapters

@@ -11,9 +11,8 @@ from torch import Tensor
 from evenstep.config import Config
 from evenstep.engine.check.watching import DeviceWatch, LossWatch, WrongDevice, tensors_in
 from evenstep.engine.data.splits import Split
-from evenstep.engine.model.building import add_fast_paths, build_on_cpu
+from evenstep.engine.model.building import add_fast_paths, build_on_cpu, refuse_unread_flags
 from evenstep.engine.model.dependence import find_dependence, task_loss, uneven_examples
-from evenstep.engine.model.making import refuse_unread_flags
 from evenstep.engine.model.module import TaskModule
 from evenstep.engine.model.optimizing import check_optimizers, own_optimizer, own_scheduler
 from evenstep.lib.errors import UserError, listing

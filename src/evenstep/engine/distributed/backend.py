@@ -15,9 +15,6 @@ from torch import Tensor, nn
 from evenstep.lib.errors import plural
 from evenstep.lib.layers import scratch_buffers
 
-Rebuild = Callable[[], nn.Module]
-"""Makes a module like the one in training, on the CPU."""
-
 USUAL_MEMORY = 16e9  # bytes, for a device that doesn't tell: what a T4 and a TPU v5e have
 
 
@@ -123,7 +120,7 @@ class Backend:
         return torch.utils.checkpoint.checkpoint(run, *args, use_reentrant=False)
 
     @contextmanager
-    def evaluating(self, module: nn.Module, rebuild: Rebuild, generates: bool) -> Iterator[Any]:
+    def evaluating(self, module: Any) -> Iterator[Any]:
         """The module to evaluate with. It isn't the DDP wrapper, which hangs if a process has no batch."""
         self.broadcast_buffers(module)
         yield module
@@ -134,7 +131,7 @@ class Backend:
             for buffer in saved_buffers(module).values():
                 dist.broadcast(buffer, src=0)
 
-    def whole(self, module: nn.Module, rebuild: Rebuild) -> nn.Module:
+    def whole(self, module: Any) -> nn.Module:
         """A module whose weights can be saved, at least on the main process. All must call it."""
         return module
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 
-from evenstep.engine.distributed.backend import Backend, Rebuild, layers_of
+from evenstep.engine.distributed.backend import Backend, layers_of
 from evenstep.lib.errors import UserError
 
 
@@ -46,12 +46,12 @@ class Fsdp(Backend):
         return (value.full_tensor() if isinstance(value, DTensor) else value).item()
 
     @contextmanager
-    def evaluating(self, module: nn.Module, rebuild: Rebuild, generates: bool) -> Iterator[Any]:
+    def evaluating(self, module: Any) -> Iterator[Any]:
         self.broadcast_buffers(module)
         units = [unit for unit in module.modules() if isinstance(unit, FSDPModule)]
         # Processes decode for different numbers of tokens. The loss's forward pass gathers each layer
         # together, and if the layers then stay whole, decoding needs no collective.
-        stay_whole = units[1:] if generates else []
+        stay_whole = units[1:] if module.task.generates else []
         for layer in stay_whole:
             layer.set_reshard_after_forward(False, recurse=False)
         yield module
@@ -61,8 +61,8 @@ class Fsdp(Backend):
         for unit in units:  # only a backward pass would reshard the root
             unit.reshard()
 
-    def whole(self, module: nn.Module, rebuild: Rebuild) -> nn.Module:
-        plain = rebuild() if self.accelerator.is_main_process else module
+    def whole(self, module: Any) -> nn.Module:
+        plain = module.rebuild() if self.accelerator.is_main_process else module
         targets = plain.state_dict()
         for name, tensor in module.state_dict().items():
             full = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

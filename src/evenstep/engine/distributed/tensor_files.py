@@ -1,5 +1,10 @@
-"""A flat dict of tensors on disk, sharded or not, through torch.distributed.checkpoint."""
+"""A checkpoint's files: a flat dict of tensors, sharded or not, through torch.distributed.checkpoint.
 
+A pickle can call any function, so those of a checkpoint may name only plain values.
+"""
+
+import io
+import pickle
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +18,23 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.tensor import DTensor
 
 from evenstep.engine.distributed.backend import Backend
-from evenstep.engine.distributed.pickles import unpickle
+from evenstep.lib.errors import UserError
+
+ALLOWED = {
+    "builtins": "Ellipsis bool bytearray bytes complex dict float frozenset int list range set slice str "
+    "tuple",
+    "collections": "Counter OrderedDict defaultdict deque",
+    "datetime": "date datetime time timedelta timezone",
+    "numpy": "dtype ndarray",
+    **dict.fromkeys(("numpy.core.multiarray", "numpy._core.multiarray"), "_reconstruct scalar"),
+    **dict.fromkeys(("numpy.core.numeric", "numpy._core.numeric"), "_frombuffer"),
+    "torch": "Size device",
+    "torch.serialization": "_get_layout",
+    "torch.distributed.checkpoint.filesystem": "_StorageInfo",
+    # Not BytesStorageMetadata, whose entries torch would unpickle with no limits.
+    "torch.distributed.checkpoint.metadata": "ChunkStorageMetadata Metadata MetadataIndex StorageMeta "
+    "TensorProperties TensorStorageMetadata _MEM_FORMAT_ENCODING",
+}
 
 
 class TensorWriter(dcp.FileSystemWriter):
@@ -70,3 +91,24 @@ def plain_errors() -> Iterator[None]:
     except CheckpointException as wrapped:
         error, _ = next(iter(wrapped.failures.values()))
         raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
+
+
+class PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        # A pickled Path names its system, and on Python 3.13 a module that earlier versions lack.
+        if module.startswith("pathlib") and name in ("PosixPath", "WindowsPath"):
+            return Path
+        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        if is_dtype or name in ALLOWED.get(module, "").split():
+            return super().find_class(module, name)
+        raise pickle.UnpicklingError(f"it names {module}.{name}, which is not a plain value")
+
+
+def unpickle(content: bytes, what: object) -> Any:
+    try:
+        return PlainUnpickler(io.BytesIO(content)).load()
+    except pickle.UnpicklingError as error:
+        raise UserError(
+            f"{what} can't be loaded without running code: {error}. A checkpoint may hold only tensors, "
+            "NumPy arrays, numbers, texts, and lists, sets and dicts of those."
+        ) from None

@@ -14,7 +14,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from evenstep.engine.distributed.backend import USUAL_MEMORY, Backend, Rebuild, saved_buffers
+from evenstep.engine.distributed.backend import USUAL_MEMORY, Backend, saved_buffers
 from evenstep.lib.errors import UserError
 
 
@@ -84,18 +84,18 @@ class Xla(Backend):
         return torch_xla.utils.checkpoint.checkpoint(run, *args, use_reentrant=True)
 
     @contextmanager
-    def evaluating(self, module: nn.Module, rebuild: Rebuild, generates: bool) -> Iterator[Any]:
+    def evaluating(self, module: Any) -> Iterator[Any]:
         self.broadcast_buffers(module)
         # Decoding changes shape with every token, so it runs on a copy of the model on the host.
-        yield self.whole(module, rebuild) if generates else module
+        yield self.whole(module) if module.task.generates else module
 
     def broadcast_buffers(self, module: nn.Module) -> None:
         if self.accelerator.num_processes > 1 and (buffers := list(saved_buffers(module).values())):
             xm.collective_broadcast(buffers)
             torch_xla.sync()
 
-    def whole(self, module: nn.Module, rebuild: Rebuild) -> nn.Module:
-        self._on_host = self._on_host or rebuild().float()  # the host has no autocast
+    def whole(self, module: Any) -> nn.Module:
+        self._on_host = self._on_host or module.rebuild().float()  # the host has no autocast
         self._on_host.load_state_dict({name: tensor.cpu() for name, tensor in module.state_dict().items()})
         return self._on_host
 

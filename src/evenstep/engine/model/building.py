@@ -1,4 +1,4 @@
-"""From a task to its module: built on the CPU, given its fast paths, probed, and moved to the device."""
+"""From the flags to a task, and to its module: built on the CPU, probed, and moved to the device."""
 
 import re
 from collections.abc import Sequence
@@ -7,24 +7,56 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import Accelerator
 from safetensors import SafetensorError
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from evenstep.cli.task_classes import task_class
 from evenstep.config import Config
 from evenstep.engine.data.splits import Split
 from evenstep.engine.distributed.backend import Backend
 from evenstep.engine.distributed.gathering import from_everyone
 from evenstep.engine.model.dependence import find_dependence
-from evenstep.engine.model.making import refuse_unread_flags
 from evenstep.engine.model.module import TaskModule
+from evenstep.lib import migration, storage
 from evenstep.lib.errors import UserError, listing
 from evenstep.lib.extensions import Conditions, extensions_of
-from evenstep.lib.frozen import computing_in_float32
+from evenstep.lib.flag_reads import WatchedConfig, unread_flags
 from evenstep.lib.layers import batch_norms, normalize_any_batch, set_dropout
+from evenstep.lib.probing import computing_in_float32
 from evenstep.lib.process import is_on
 from evenstep.lib.storage import digest, model_source, refuse_damaged_model
+from evenstep.lib.stored_runs import read_summary
 from evenstep.task import Data, Task
+
+
+def make_task(config: Config) -> Task:
+    notes = storage.read_model_notes(config.model, config.revision)
+    config.trained_on, folder = notes.get("columns") or {}, Path(config.output_dir or "")
+    if config.resume and storage.saved_steps(folder / "checkpoints"):
+        config.resumed = read_summary(folder)
+    if config.resumed or (config.resume and (folder / "model").exists()):
+        config.rules = migration.rules_of(read_summary(folder))
+    elif "eval_data" in config.inherited and not config.resume:  # eval.py, on the run's own rows
+        config.rules = migration.rules_of(read_summary(Path(str(config.model))))
+
+    task = (config.task_class or task_class(config.task))(WatchedConfig(config))
+    task.state = (config.resumed or notes).get("state", {})
+    if config.lora and extensions_of(task).lora_task_type is None:
+        raise UserError(f"--lora is for the built-in tasks, not for {config.task}: leave it out.")
+    return task
+
+
+def refuse_unread_flags(task: Task, config: Config, accelerator: Accelerator | None = None) -> None:
+    """Once the task has made its data and its model, and has run them."""
+    # `fit` may be what reads a flag, and it runs only on the main process of a new run.
+    unread = from_everyone(accelerator, unread_flags(config, extensions_of(task).flags_to_read))[0]
+    for flag in unread:
+        if flag not in config.inherited and getattr(config, flag) != config.resumed.get("flags", {}).get(
+            flag
+        ):
+            raise UserError(f"--{flag} does nothing, unless the task's `datasets` reads self.config.{flag}.")
 
 
 def build_module(

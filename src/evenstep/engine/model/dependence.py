@@ -17,9 +17,8 @@ from evenstep.engine.data.examples import Examples
 from evenstep.engine.data.splits import Split
 from evenstep.engine.model.module import Dependence, TaskModule
 from evenstep.lib.extensions import MODEL_AUX, PACKING, FastPaths, extensions_of
-from evenstep.lib.frozen import computing_in_float32
 from evenstep.lib.layers import batch_norms, has_dropout
-from evenstep.lib.probing import left_as_found, raised
+from evenstep.lib.probing import computing_in_float32, left_as_found, raised
 from evenstep.task import Data, Task
 
 ROUNDING = 3e-5

@@ -22,9 +22,13 @@ from torch import Tensor, nn
 
 from evenstep.engine.distributed.backend import Backend, saved_buffers
 from evenstep.engine.distributed.gathering import from_everyone, on_each, on_main
-from evenstep.engine.distributed.pickles import unpickle
-from evenstep.engine.distributed.replicas import unlike_replicas
-from evenstep.engine.distributed.tensor_files import all_finite, load_tensors, save_tensors, stored_tensors
+from evenstep.engine.distributed.tensor_files import (
+    all_finite,
+    load_tensors,
+    save_tensors,
+    stored_tensors,
+    unpickle,
+)
 from evenstep.engine.run_folder.named_state import (
     is_schedule,
     load_into,
@@ -43,6 +47,7 @@ logger = logging.getLogger(__name__)
 OUTLINE = "named_state.pickle"
 OUR_FILES = re.compile(rf"{OUTLINE}|(run|state)\.json|.*\.distcp|\..*")
 """A checkpoint in which the user has put anything else is not removed."""
+UNLIKE_DEVICES_ROUNDING = 1e-4
 
 
 @dataclass
@@ -218,3 +223,19 @@ def reporting_failure(partial: Path) -> Iterator[None]:
     except (OSError, RuntimeError) as error:
         shutil.rmtree(partial, ignore_errors=True)
         raise save_failed(f"a checkpoint in {partial.parent}", error) from error
+
+
+@torch.no_grad()
+def unlike_replicas(module: nn.Module, backend: Backend) -> list[str]:
+    """The trained weights whose checksums, a sum and a norm, differ between processes. All must call it."""
+    if backend.sharded or backend.accelerator.num_processes == 1:
+        return []
+    weights = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
+    own = torch.stack([torch.stack([weight.sum(), weight.norm()]) for weight in weights.values()]).cpu()
+    device = backend.describe(), torch.backends.cpu.get_cpu_capability()
+    devices, checksums = zip(*from_everyone(backend.accelerator, (device, own.tolist())))
+    # Devices of one kind agree to the bit. Others add up in another order, also when they clip.
+    rounding = 0 if len(set(devices)) == 1 else UNLIKE_DEVICES_ROUNDING
+    table = torch.tensor(checksums)
+    differs = (table - table[0]).abs().amax(dim=(0, 2)) > rounding * table[0].abs().amax(dim=1)
+    return [name for name, is_unlike in zip(weights, differs) if is_unlike]

@@ -21,19 +21,18 @@ from evenstep.engine.data.overlap import save_inputs
 from evenstep.engine.data.splits import Split
 from evenstep.engine.distributed.backend import Backend
 from evenstep.engine.distributed.gathering import on_main
-from evenstep.engine.distributed.pickles import unpickle
+from evenstep.engine.distributed.tensor_files import unpickle
 from evenstep.engine.model.module import TaskModule
 from evenstep.engine.model.optimizing import check_optimizers
 from evenstep.engine.reporting.evaluation import Evaluation
 from evenstep.engine.reporting.overview import show_end
-from evenstep.engine.run_folder.best_metric import check_best_metric
 from evenstep.engine.run_folder.checkpoints import Checkpoints, newest_whole, verified
 from evenstep.engine.run_folder.creating import lock, make_folder, refuse_if_taken
 from evenstep.engine.run_folder.fingerprints import fingerprints
 from evenstep.engine.run_folder.log import Log, tracker_names
 from evenstep.engine.run_folder.named_state import is_schedule, take_apart
 from evenstep.engine.run_folder.own_files import replacing_results, set_aside
-from evenstep.engine.run_folder.progress import Progress
+from evenstep.engine.run_folder.progress import Progress, check_best_metric
 from evenstep.engine.run_folder.results import (
     Result,
     merge_adapters,
@@ -223,7 +222,7 @@ class RunFolder:
 
     def finish(self, module: TaskModule, evaluation: Evaluation | None) -> Result:
         """Write the model and the results."""
-        whole: Any = self.backend.whole(module, module.rebuild)  # FSDP's shards are gathered
+        whole: Any = self.backend.whole(module)  # FSDP's shards are gathered
         if self.log:
             self._write_results(whole.model, evaluation, self.log.entries)
         return self.result()

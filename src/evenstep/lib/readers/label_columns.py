@@ -195,9 +195,11 @@ def refuse_placeholders(tally: Tally, labels: dict[str, str]) -> None:
     ]
     if odd and len(odd) < len(labels):
         every = f" {shlex.join(sorted(labels))}" if len(labels) <= 12 else ", and list all classes"
+        is_like_a_flag = any(name.startswith("--") for name in odd)
+        listed = f"={shlex.quote(','.join(odd))}" if is_like_a_flag else f" {shlex.join(odd)}"
         raise tally.refusal(
             labels[odd[0]],
-            f"may stand for a missing label. To leave such rows out, add --ignore_labels {shlex.join(odd)}\n"
+            f"may stand for a missing label. To leave such rows out, add --ignore_labels{listed}\n"
             f"If it is a class, add --labels{every}",
         )
 
