@@ -52,10 +52,9 @@ def refuse_unread_flags(task: Task, config: Config, accelerator: Accelerator | N
     """Once the task has made its data and its model, and has run them."""
     # `fit` may be what reads a flag, and it runs only on the main process of a new run.
     unread = from_everyone(accelerator, unread_flags(config, extensions_of(task).flags_to_read))[0]
+    stored = config.resumed.get("flags", {})
     for flag in unread:
-        if flag not in config.inherited and getattr(config, flag) != config.resumed.get("flags", {}).get(
-            flag
-        ):
+        if flag not in config.inherited and getattr(config, flag) != stored.get(flag):
             raise UserError(f"--{flag} does nothing, unless the task's `datasets` reads self.config.{flag}.")
 
 

@@ -78,9 +78,8 @@ class RunFolder:
         check_best_metric(self.task, config, lambda: evaluate().metrics)
 
         self.summary = summary_of(module, config, train, held_out)
-        self.summary["made_from"] = on_main(
-            self.accelerator, lambda: fingerprints(module, config, train.examples)
-        )
+        made_from = on_main(self.accelerator, lambda: fingerprints(module, config, train.examples))
+        self.summary["made_from"] = made_from
         with ExitStack() as self.to_close:
             self.folder, self.was_finished, self.found = on_main(self.accelerator, lambda: self._open(train))
             self.checkpoints.folder, self.saved_at = self.folder / "checkpoints", time.monotonic()
@@ -96,9 +95,8 @@ class RunFolder:
         self.summary |= {"id": earlier.get("id") or uuid.uuid4().hex, "written": earlier.get("written", {})}
         had_model = earlier.get("finished") or (folder / "model").exists()
         if had_model or storage.saved_steps(folder / "checkpoints"):
-            refuse_other_run(
-                config, self.summary, migration.comparable(earlier, self.summary, kind), progress
-            )
+            comparable = migration.comparable(earlier, self.summary, kind)
+            refuse_other_run(config, self.summary, comparable, progress)
             if self._stays_finished(earlier, progress):
                 return folder, True, None
             if progress.get("best_step") and not config.keeps_best:
@@ -107,9 +105,8 @@ class RunFolder:
                 ]
                 set_aside(folder, models, "the earlier model may be the best")
         if found := newest_whole(folder / "checkpoints"):
-            found = migration.upgraded_checkpoint(found, earlier) | {
-                "is_unchecked": "made_from" not in earlier
-            }
+            found = migration.upgraded_checkpoint(found, earlier)
+            found["is_unchecked"] = "made_from" not in earlier
             migration.warn_of_corrections(earlier, self.summary, kind)
         elif had_model:
             start = f", from --model {folder}" if (folder / "model").exists() else ""
