@@ -53,7 +53,7 @@ def test_lists_take_spaces_or_commas(words):
         ("--config absent.yaml", "absent.yaml"),
         ("--resume", "--output_dir"),
         ("--text_column", "text_column"),
-        ("my.csv", "unrecognized arguments: my.csv"),
+        ("my.csv", "[Uu]nrecognized arguments: my.csv"),
         ("--early_stopping_patience 2 --eval_strategy no", "--eval_strategy to epoch"),
     ],
 )
