@@ -66,9 +66,7 @@ def score(
     for micro in micro_batches:
         with local_batch.catching_oom(micro), backend.autocast():
             inputs = send_to_device(micro.inputs, device, non_blocking=backend.pins_memory)
-            outputs.append(
-                model(inputs, len(micro.ids), predict=True)
-            )  # the task's forward, loss and predict
+            outputs.append(model(inputs, len(micro.ids), predict=True))  # forward, loss and predict
         backend.run_graph()
     outputs = send_to_device(outputs, "cpu")  # only now does the host wait for the device
 

@@ -143,7 +143,8 @@ def parse_remembered(script: Script, parser: Parser, remembered: Flags, given: F
     replaced = set(given) | ({"max_steps"} if "num_train_epochs" in given else set())
     if script == "eval" and "eval_data" in given:
         replaced |= {"eval_targets", *(flag.name for flag in fields(ReadingFlags))}
-    kept = {name: value for name, value in remembered.items() if name in parser.usable.keys() - replaced}
+    wanted = parser.usable.keys() - replaced
+    kept = {name: value for name, value in remembered.items() if name in wanted}
     for name, value in kept.items():
         try:  # the user may have edited them
             if value not in (None, parser.all_flags[name].default) and not isinstance(value, list):

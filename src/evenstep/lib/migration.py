@@ -158,9 +158,8 @@ def comparable(earlier: Json, now: Json, kind: type) -> Json:
     """`earlier`, to be compared with `now` for a resume, without the differences that an upgrade explains."""
     if not is_format_1_on_disk(earlier):
         return earlier
-    languages = {
-        name: now["flags"][name] for name in ("source_lang", "target_lang")
-    }  # a multilingual run needs them
+    # A multilingual model needs these flags now.
+    languages = {name: now["flags"][name] for name in ("source_lang", "target_lang")}
     earlier = earlier | {"flags": languages | earlier["flags"]}
     if rows_may_differ(earlier, kind):
         if earlier["data"] != now["data"] and earlier["steps"] and now["steps"]:

@@ -201,9 +201,8 @@ def gradients(trial: Trial) -> Iterator[str]:
     if loss.requires_grad:
         loss.backward()
     unused = [name for name, w in trial.module.model.named_parameters() if w.requires_grad and w.grad is None]
-    if (
-        unused and loss.requires_grad and extensions_of(trial.task).is_pretrained
-    ):  # many have parts for other uses
+    # Many pretrained models have parts for other uses.
+    if unused and loss.requires_grad and extensions_of(trial.task).is_pretrained:
         yield Unchecked(f"{listing(unused, 4)}, which get no gradient from these examples.")
     elif unused:
         yield Fault(

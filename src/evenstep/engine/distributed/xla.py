@@ -45,9 +45,7 @@ class Xla(Backend):
         # By default a TPU rounds float32 to bf16 before each product.
         wanted = "highest" if precision == "no" and not tf32 else "default"
         if torch_xla.backends.get_mat_mul_precision() != wanted:
-            torch_xla.backends.logger.setLevel(
-                logging.ERROR
-            )  # otherwise it warns of a second call at the first
+            torch_xla.backends.logger.setLevel(logging.ERROR)  # it takes the first call for a second
             torch_xla.backends.set_mat_mul_precision(wanted)
 
     def memory(self) -> float:

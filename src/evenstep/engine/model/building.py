@@ -37,7 +37,7 @@ def make_task(config: Config) -> Task:
     if config.resume and storage.saved_steps(folder / "checkpoints"):
         config.resumed = read_summary(folder)
     if config.resumed or (config.resume and (folder / "model").exists()):
-        config.rules = migration.rules_of(read_summary(folder))
+        config.rules = migration.rules_of(config.resumed or read_summary(folder))
     elif "eval_data" in config.inherited and not config.resume:  # eval.py, on the run's own rows
         config.rules = migration.rules_of(read_summary(Path(str(config.model))))
 
@@ -80,9 +80,8 @@ def build_module(
     if not (backend.sharded or backend.fixed_shapes):
         module.to(accelerator.device)
     found = find_dependence(module, config, train, held_out), module.fast_paths.outcomes
-    module.dependence, module.fast_paths.outcomes = from_everyone(accelerator, found)[
-        0
-    ]  # all must plan alike
+    # All processes take the first one's findings, since they must plan alike.
+    module.dependence, module.fast_paths.outcomes = from_everyone(accelerator, found)[0]
     refuse_unread_flags(task, config, accelerator)
     if config.gradient_checkpointing:
         backend.recompute_activations(module)

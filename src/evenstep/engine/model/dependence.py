@@ -105,9 +105,8 @@ def find_dependence(
         length = task.max_length if train and train.stream else None  # longer rows may come
         module.eval()
         at_rest = compare_alone_and_batched(probe, examples, length, longest, found)
-        if (
-            extensions_of(task).model_aux_loss and not found.coupling
-        ):  # some routers count padding among their tokens
+        # Some routers count padding among their tokens.
+        if extensions_of(task).model_aux_loss and not found.coupling:
             aux = replace(probe, only_model_aux=True)
             found.padding |= not aux.agree(
                 aux.score_cleanly(examples[:1]), aux.score_cleanly(examples[:1], longest)
