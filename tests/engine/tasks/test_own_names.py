@@ -126,3 +126,8 @@ def test_the_dropout_flag_sets_only_rates(rate):
     set_dropout(model, rate)
     assert {model[0].p, *(getattr(model, name) for name in rates)} == {rate}
     assert {name: getattr(model, name) for name in others} == others
+
+
+def test_a_model_without_parameters_gets_one_message(file, tmp_path):
+    edit(file, "nn.Linear(4, 2)", "nn.Identity()")
+    train(tmp_path / "run", "--task", f"{file}:Plain", "--check").refused("no parameter to train")

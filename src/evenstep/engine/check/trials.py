@@ -65,7 +65,7 @@ def try_task(
     """The module, unless it can't be built, and the findings."""
     try:
         module = build_on_cpu(task, config)
-        optimizer = own_optimizer(task, module.model) or torch.optim.SGD(module.parameters())
+        optimizer = own_optimizer(task, module.model) or torch.optim.SGD([{"params": module.parameters()}])
         own_scheduler(task, optimizer, train.total_steps(config))
         check_optimizers(task, config, module.model, [optimizer])
     except UserError as error:
