@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from tests.support import faults
-from tests.support.jobs import EXACT, assert_identical_weights, edit, needs, snapshot, write_rows
+from tests.support.jobs import EXACT, assert_identical_weights, edit, line_job, needs, snapshot, write_rows
 from tests.support.launch import ROOT, evaluate, read_lines, train
 
 STOP = [faults.signal_in_step(1)]
@@ -114,6 +114,20 @@ def test_an_edit_that_encodes_otherwise_is_refused_and_any_other_is_named_once(s
     edit(tmp_path / "line.py", "2 * float", "1 * float")
     runs = [train(stopped, "--resume", "--max_steps", steps).ok() for steps in (6, 7)]
     assert [run.output.count("the code has changed, in `line.py`") for run in runs] == [1, 0]
+
+
+@pytest.mark.parametrize("where", ["job", "elsewhere"])
+def test_an_edit_of_an_imported_file_that_changes_the_examples_is_refused(tmp_path, where):
+    for name in ("job", "elsewhere"):
+        (tmp_path / name).mkdir()
+    flags, task, helper = line_job(tmp_path / "job"), tmp_path / "job/line.py", tmp_path / where / "scales.py"
+    helper.write_text("SCALE = 1")
+    importing = f"import sys; sys.path.append({str(helper.parent)!r}); import scales\n"
+    edit(task, "import torch\n", f"{importing}import torch\n")
+    edit(task, 'float(row["x"])', 'scales.SCALE * float(row["x"])')
+    train(tmp_path / "run", *flags, hooks=STOP)
+    helper.write_text("SCALE = 20")
+    train(tmp_path / "run", *flags).refused("encoded otherwise", "scales.py")
 
 
 def test_an_edited_vocabulary_is_refused_unless_the_fingerprints_are_deleted(tiny, tmp_path):

@@ -37,12 +37,12 @@ def fingerprints(module: TaskModule, config: Config, examples: Examples) -> Fing
 
 
 def code_fingerprints(task: Task) -> Fingerprints:
-    """Of the task's classes and the user's modules around them, by names that survive a move."""
+    """Of the task's classes and, for a task file, all local modules in use. The names survive a move."""
     modules = (sys.modules.get(base.__module__) for base in type(task).__mro__)
     classes = [Path(file) for module in modules if (file := getattr(module, "__file__", None))]
     imported = IMPORTS.scan(type(task))
     home = classes[0].parent if classes[0] in imported else None
-    own = [file for file in imported if file in classes or home in file.parents]
+    own = [file for file in imported if home or file in classes]
     shared = [file for file in PACKAGE_CODE if file in classes or PACKAGE / "bases" in file.parents]
     return {
         "own_code": {
