@@ -64,7 +64,7 @@ def score(
     device, micro_batches = next(model.parameters()).device, local_batch.micro_batches
     outputs = []
     for micro in micro_batches:
-        with local_batch.catching_oom(micro), backend.autocast():
+        with local_batch.catching_oom(micro), local_batch.keyed(micro), backend.autocast():
             inputs = send_to_device(micro.inputs, device, non_blocking=backend.pins_memory)
             outputs.append(model(inputs, len(micro.ids), predict=True))  # forward, loss and predict
         backend.run_graph()

@@ -127,9 +127,11 @@ def accumulate(
     # The all-reduce averages over the processes, so multiply by their number to get the sum.
     scale = accelerator.num_processes / (local_batch.global_batch.target_count or 1)
     totals: dict[str, Tensor] = {}
-    for micro in local_batch.seeded_micro_batches():  # dropout follows from --seed and the step
+    for micro in local_batch.seeded_micro_batches():
         # DDP can all-reduce during the last backward pass. FSDP does in each, to keep the gradients sharded.
-        with nullcontext() if micro.syncs else accelerator.no_sync(model), local_batch.catching_oom(micro):
+        syncing = nullcontext() if micro.syncs else accelerator.no_sync(model)
+        # `keyed` gives each example dropout masks of its own, which are the same on any hardware.
+        with syncing, local_batch.catching_oom(micro), local_batch.keyed(micro):
             # Dummy examples, for an idle process or a TPU's fixed shapes, get weight 0.
             inputs, weights = micro.inputs, micro.is_real * scale
             inputs, weights = send_to_device((inputs, weights), accelerator.device, backend.pins_memory)

@@ -170,8 +170,14 @@ class OptimizingFlags:
     )
     virtual_devices: int | None = option(
         None,
-        "Split each step as for this many devices. Then dropout and BatchNorm ignore the real number.",
+        "Split each step as for this many devices. Unset: as BatchNorm or a coupled loss needs.",
         least=1,
+        affects="training",
+        in_eval=True,
+    )
+    native_dropout: bool = option(
+        False,
+        "Use torch's own random numbers, which change with the devices.",
         affects="training",
         in_eval=True,
     )

@@ -160,18 +160,38 @@ def save_model(case: Case, folder: Path) -> Any:
     return processor
 
 
-def compare(case: Case, folder: Path) -> tuple[list[float], Result]:
-    """The three relative errors, and the run."""
-    processor = save_model(case, folder / "model")
-    flags = ["--task", case.task, "--model", folder / "model", "--output_dir", folder / "run"]
+def job_of(case: Case, folder: Path) -> list[Any]:
+    flags = ["--task", case.task, "--model", folder / "model"]
     flags += [
         word for role in WORD_COUNTS for word in (f"--{role}_data", write_data(case.task, role, folder))
     ]
-    flags += ["--batch_size", 9, "--max_steps", 1, "--learning_rate", 0, "--dropout", 0]
-    flags += ["--max_new_tokens", 2, "--report_to", "none"]
+    return [*flags, "--batch_size", 9, "--max_steps", 1, "--learning_rate", 0, "--report_to", "none"]
+
+
+def one_step(folder: Path, *flags: Any) -> Result:
     with contextlib.redirect_stdout(io.StringIO()) as output:
-        train.main([str(flag) for flag in flags])
-    expected = row_by_row(case, folder, processor)  # second: XLA must start before any backward pass
-    run = Result(0, output.getvalue(), folder / "run")
+        train.main([str(flag) for flag in (*flags, "--output_dir", folder)])
+    return Result(0, output.getvalue(), folder)
+
+
+def errors_of(run: Result, expected: list[float]) -> list[float]:
     found = [run.steps[0]["loss"], run.steps[0]["grad_norm"], run.metrics["loss"]]
-    return [abs(ours / theirs - 1) for ours, theirs in zip(found, expected)], run
+    return [abs(ours / theirs - 1) for ours, theirs in zip(found, expected)]
+
+
+def compare(case: Case, folder: Path) -> tuple[list[float], Result]:
+    """Without dropout. The three relative errors, and the run."""
+    processor = save_model(case, folder / "model")
+    run = one_step(folder / "run", *job_of(case, folder), "--dropout", 0, "--max_new_tokens", 2)
+    expected = row_by_row(case, folder, processor)  # second: XLA must start before any backward pass
+    return errors_of(run, expected), run
+
+
+def compare_with_dropout(case: Case, folder: Path) -> tuple[list[float], Result]:
+    """The step as planned, against one without fast paths and, if its draws are keyed, a row at a time."""
+    save_model(case, folder / "model")
+    flags = [*job_of(case, folder), "--dropout", 0.1, "--max_new_tokens", 0]
+    run = one_step(folder / "dropout", *flags)
+    by_row = [] if "virtual device" in run.output else ["--max_micro_batch_size", 1]
+    plain = one_step(folder / "plain", *flags, *by_row, "--fast_paths", "false")
+    return errors_of(run, [plain.steps[0]["loss"], plain.steps[0]["grad_norm"]]), run

@@ -27,7 +27,7 @@ LAYERS = [
     {"config"},
     {"lib.context"},
 ]
-ENGINE = ["check", "run_folder", "reporting", "batching", "model", "data", "distributed"]
+ENGINE = ["check", "run_folder", "reporting", "batching", "model", "data", "distributed", "randomness"]
 
 
 def imports_of(tree):

@@ -215,15 +215,16 @@ def settled(script: Script, config: Config) -> Config:
 
 def refuse_other_splits(config: Config, devices: int) -> None:
     size, most = math.ceil(config.batch_size / devices), config.max_micro_batch_size
+    flag = f"--virtual_devices {devices}"
+    flag += ", the default for this model," if "virtual_devices" in config.settled else ""
     if most and most < size:
         raise UserError(
-            f"--virtual_devices {devices} makes micro-batches of {size} examples, but --max_micro_batch_size "
-            f"is {most}. Leave that out, or start a run with --virtual_devices "
-            f"{math.ceil(config.batch_size / most)}."
+            f"{flag} makes micro-batches of {size} examples, but --max_micro_batch_size is {most}. "
+            f"Leave that out, or start a run with --virtual_devices {math.ceil(config.batch_size / most)}."
         )
     if config.balance == "speed":
         raise UserError(
-            "--virtual_devices fixes how a step is split, and --balance speed changes that. Leave one out."
+            f"{flag} fixes how a step is split, so leave out --balance speed, which changes that."
         )
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from evenstep.lib.readers import Row
 from evenstep.lib.shapes import Shape
@@ -32,6 +32,20 @@ class Conditions(NamedTuple):
 
 
 @dataclass
+class PackedTokens:
+    """Where the tokens of packed sequences came from, so that they get the random numbers of that place."""
+
+    rows: Tensor
+    """For (sequences, width): the row of the padded batch, or -1."""
+    positions: Tensor
+    padded_rows: int
+    attending: slice = field(default_factory=lambda: slice(0, None))
+    """The tokens that attention sees just now."""
+    hashed: dict = field(default_factory=dict)
+    """What the engine has computed from them."""
+
+
+@dataclass
 class FastPaths:
     """The fast paths of one model. This class stands for none; bases/fast/ has those of text models."""
 
@@ -49,6 +63,10 @@ class FastPaths:
 
     def packed_size(self, batch: Any) -> int | None:
         """The positions computed for a batch, if it is packed."""
+        return None
+
+    def packed_tokens(self) -> PackedTokens | None:
+        """While the model's layers run on packed sequences."""
         return None
 
 

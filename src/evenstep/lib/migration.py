@@ -49,8 +49,14 @@ FLAGS = {"true": 1, "false": 0, "yes": 1, "no": 0, "y": 1, "n": 0, "1": 1, "0": 
 
 def upgraded_summary(folder: Path, summary: Json) -> Json:
     """run.json in today's form."""
-    if summary["format"] > 1:
-        return summary
+    if summary["format"] == 1:
+        summary = from_format_1(folder, summary)
+    if isinstance(summary.get("flags"), dict):  # a run from before the flag drew torch's own random numbers
+        summary["flags"].setdefault("native_dropout", True)
+    return summary
+
+
+def from_format_1(folder: Path, summary: Json) -> Json:
     has_labels = "surveyed" in summary
     flags = summary.get("flags") or first_release_flags(folder / "config.yaml")
     if "written" not in summary:  # of the other files, there is no telling whether they were edited
@@ -99,6 +105,8 @@ def upgraded_flags(flags: Json) -> Json:
 
 def upgraded_config(flags: Json, summary: Json) -> Json:
     """A run's config.yaml in today's form."""
+    if summary["flags"]["native_dropout"]:
+        flags = {"native_dropout": True} | flags
     return upgraded_flags(flags) if is_format_1_on_disk(summary) else flags
 
 

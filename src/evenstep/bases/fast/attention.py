@@ -4,7 +4,9 @@ Their block-diagonal mask rules out FlashAttention, and the blocks that it hides
 So the mask carries the examples' `Spans`. A model that changes its mask drops them, and gets no shortcut.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,6 +16,7 @@ from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from evenstep.bases.fast.probing import Unfit
+from evenstep.lib.extensions import PackedTokens
 
 VARLEN = "varlen attention"
 
@@ -31,6 +34,7 @@ class Spans:
     varlen: bool = False
     head_sizes: set[int] = field(default_factory=set)
     """Those that `attention` has met. It stays empty with a model that has an attention of its own."""
+    tokens: PackedTokens | None = None
 
 
 def register_attention() -> None:
@@ -46,10 +50,7 @@ def attention(
     if spans and kwargs.get("position_bias") is None:
         spans.head_sizes |= {query.shape[-1], value.shape[-1]}
         if spans.one_by_one:
-            examples = zip(*(tensor.split(spans.lengths, dim=2) for tensor in (query, key, value)))
-            kwargs["is_causal"] = spans.causal
-            outputs = [sdpa_attention_forward(module, *example, None, **kwargs)[0] for example in examples]
-            return torch.cat(outputs, dim=1), None
+            return one_by_one(module, (query, key, value), spans, kwargs | {"is_causal": spans.causal}), None
         if spans.varlen and not kwargs.get("dropout") and torch.is_autocast_enabled(query.device.type):
             dtype = torch.get_autocast_dtype(query.device.type)
             return varlen(query.to(dtype), key.to(dtype), value.to(dtype), spans, kwargs.get("scaling")), None
@@ -58,6 +59,16 @@ def attention(
         ungrouped = SimpleNamespace(is_causal=getattr(module, "is_causal", True))
         return sdpa_attention_forward(ungrouped, query, *per_head(query, key, value), None, **kwargs)
     return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
+
+
+def one_by_one(module: nn.Module, inputs: Sequence[Tensor], spans: Spans, settings: dict) -> Tensor:
+    assert spans.tokens
+    outputs, examples = [], zip(*(tensor.split(spans.lengths, dim=2) for tensor in inputs))
+    for bounds, example in zip(pairwise([0, *accumulate(spans.lengths)]), examples):
+        spans.tokens.attending = slice(*bounds)
+        outputs.append(sdpa_attention_forward(module, *example, None, **settings)[0])
+    spans.tokens.attending = slice(0, None)
+    return torch.cat(outputs, dim=1)
 
 
 def lacks_flash(query: Tensor) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from evenstep.bases.fast.attention import Spans, register_attention
 from evenstep.bases.fast.probing import SHORT, Unfit, alike, probe_inputs, stack_of
+from evenstep.lib.extensions import PackedTokens
 from evenstep.lib.shapes import deal, round_up, widest, work
 
 LONG_ENOUGH_TO_SPLIT = 48  # mean length; below it, a call for each example costs more than it saves
@@ -67,6 +68,7 @@ class Packing:
     varlen: bool = False
     head_sizes: set[int] = field(default_factory=set)
     """Those that attention.py has met. If none, the model's attention is its own, and reads the mask."""
+    running: PackedTokens | None = None
 
     def indices(self, lengths: list[int], padded: int) -> dict[str, Any]:
         """The `places` of a batch, for `run`."""
@@ -87,19 +89,23 @@ class Packing:
         packed = {name: value.flatten()[take] for name, value in inputs.items() if name != "attention_mask"}
         visible = owner[:, None, :, None] == owner[:, None, None, :]
         visible = visible.tril() if self.causal else visible
+        self.running = tokens = PackedTokens(owner, take % put.shape[1], len(put))
         if "spans" in places:
-            visible.spans = Spans(
-                **places["spans"], causal=self.causal, varlen=self.varlen, head_sizes=self.head_sizes
-            )
+            settings: Any = {"causal": self.causal, "varlen": self.varlen, "head_sizes": self.head_sizes}
+            visible.spans = Spans(**places["spans"], **settings, tokens=tokens)
 
         def unpack(module: nn.Module, args: Any, output: Any) -> Any:
+            self.running = None
             hidden = output.last_hidden_state.flatten(0, 1)
             output.last_hidden_state = hidden.index_select(0, put.flatten()).unflatten(0, put.shape)
             return output
 
-        positions = take % put.shape[1] + self.first_position
-        with stack_of(model).register_forward_hook(unpack):
-            return model(**packed, attention_mask=visible, position_ids=positions, **kwargs)
+        positions = tokens.positions + self.first_position
+        try:
+            with stack_of(model).register_forward_hook(unpack):
+                return model(**packed, attention_mask=visible, position_ids=positions, **kwargs)
+        finally:
+            self.running = None
 
 
 def probe_packing(model: Any, longest: int, *, causal: bool, on_cpu: bool) -> Packing:

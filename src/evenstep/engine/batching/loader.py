@@ -9,12 +9,11 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import numpy as np
-from accelerate.utils import set_seed
 from torch import Tensor, nn
 
 from evenstep.config import Config
 from evenstep.engine.batching.collating import Collator, MicroBatch, choose_workers, raise_if_error
-from evenstep.engine.batching.planner_setup import avoids_padding, evaluation_batches, make_planner
+from evenstep.engine.batching.planner_setup import evaluation_batches, make_planner
 from evenstep.engine.batching.planning import Kinds, Part
 from evenstep.engine.data.examples import name_rows
 from evenstep.engine.data.global_batches import GlobalBatch
@@ -22,6 +21,11 @@ from evenstep.engine.data.splits import Split
 from evenstep.engine.distributed.backend import Backend
 from evenstep.engine.distributed.gathering import from_everyone, gather_numbers
 from evenstep.engine.model.module import TaskModule, all_reduce_gradients
+from evenstep.engine.model.virtual_devices import for_unkeyed_draws
+from evenstep.engine.randomness.draws import Draws
+from evenstep.engine.randomness.generators import seed_from
+from evenstep.engine.randomness.hashing import keys_for
+from evenstep.engine.randomness.keying import Keying
 from evenstep.lib.errors import UserError, is_out_of_memory
 from evenstep.lib.extensions import extensions_of
 from evenstep.lib.layers import remember_buffers
@@ -35,8 +39,14 @@ TOO_LARGE_TO_SPLIT = (
 )
 
 
-class TooLarge(Exception):
-    """Memory ran out on the micro-batch that is its argument, and smaller ones may fit."""
+ESCAPED = (
+    "{} drew random numbers that the task didn't draw when it was tried at the start. They would depend on "
+    "the number of devices. Add {}, which also works with --resume."
+)
+
+
+class SplitFiner(Exception):
+    """The local batch must start over, within the planner's new limit."""
 
 
 @dataclass
@@ -74,23 +84,22 @@ class LocalBatch:
         return name_rows(task, rows, batch.examples.rows[members].tolist())
 
     def fit_in_memory(self, work: Callable[[], T]) -> T:
-        """Call `work`, and again with smaller micro-batches whenever `catching_oom` catches something."""
+        """Call `work`, and again with smaller micro-batches if `catching_oom` or `keyed` asks for them."""
         module = self.loader.module
         if self.loader.training:
             self.restore_buffers = remember_buffers(module)
         while True:
             try:
                 return work()
-            except TooLarge as error:
-                too_large = error.args[0]
+            except SplitFiner:
+                pass
             if self.loader.training:
                 module.zero_grad()
                 self.restore_buffers()
-            self.loader.lower_limit(too_large)
             self.micro_batches = self.loader.split_again(self.global_batch, self.micro_batches)
 
     def seeded_micro_batches(self) -> Iterator[MicroBatch]:
-        """Dropout follows from --seed and the step, so a checkpoint needn't store the random state."""
+        """The global generators follow from --seed and the step, so a checkpoint needn't store them."""
         config = self.loader.config
         seed_from(config.seed, self.step, self.loader.accelerator.process_index)
         for micro in self.micro_batches:
@@ -98,6 +107,32 @@ class LocalBatch:
                 seed_from(config.seed, self.step, micro.virtual_device)
                 self.restore_buffers()
             yield micro
+
+    @contextmanager
+    def keyed(self, micro: MicroBatch) -> Iterator[None]:
+        """Within it, an example's random numbers are the same in any micro-batch and on any device."""
+        loader, config = self.loader, self.loader.config
+        if config.native_dropout:
+            yield
+            return
+        # Any other draw is exact only in a micro-batch that is the same on any hardware, with its own seed.
+        is_fixed = loader.planner.virtual_devices or not (loader.training or len(micro.members) > 1)
+        if is_fixed and not loader.training:
+            seed_from(config.seed, 0, micro.ids[0] + 1, 0)
+        draws = bool(loader.dependence.layout.axes)
+        keys = keys_for(config.seed, self.step if loader.training else None, micro.ids) if draws else None
+        with loader.keying.micro_batch(keys):
+            yield
+        if is_fixed or not loader.keying.escaped:
+            return
+        if loader.training:
+            flag = f"--virtual_devices {for_unkeyed_draws(loader.module, config, loader.split)}"
+            raise UserError(ESCAPED.format(f"Step {self.step + 1}", flag))
+        if loader.backend.lockstep:
+            raise UserError(ESCAPED.format("The evaluation", "--max_micro_batch_size 1"))
+        logger.info("The task draws random numbers as it predicts, so it is given one example at a time.")
+        loader.planner.max_tokens = 1
+        raise SplitFiner
 
     def synchronize(self, model: nn.Module) -> None:
         """After the last backward pass, give all processes the same gradients and the same random state."""
@@ -124,7 +159,8 @@ class LocalBatch:
             in_collective = micro.syncs or self.loader.backend.lockstep
             if not is_out_of_memory(error) or in_collective or len(micro.members) <= 1:
                 raise
-            raise TooLarge(micro) from None
+            self.loader.lower_limit(micro)
+            raise SplitFiner from None
 
 
 class Loader:
@@ -136,6 +172,8 @@ class Loader:
         self.module, self.config, self.split, self.training = module, config, split, training
         self.backend, self.accelerator = backend, backend.accelerator
         self.collator = Collator(module.task, module.fast_paths, config.task)
+        self.dependence = module.dependence[training]
+        self.keying = Keying(Draws(self.dependence.layout, module.fast_paths), backend.random_state)
         self.planner = make_planner(module, config, split, backend, training)
         # The same on all processes: it sets how far ahead they plan, and so with which measured speeds.
         self.workers = min(
@@ -160,7 +198,8 @@ class Loader:
                 yield self.fill(batch, self.plan(batch, self.accelerator.process_index, self.speeds))
 
         ahead = self.collator.ahead(plans(), self.workers, self.backend.pins_memory, self.config.ddp_timeout)
-        with closing(ahead) as made:
+        drawing = {site.module for site in self.dependence.layout.axes}
+        with closing(ahead) as made, self.keying.following(self.module.model, drawing):
             for step, micro_batches in enumerate(made, first_step):
                 batch, limit = waiting.popleft()
                 if limit > self.planner.max_tokens:  # planned ahead, before memory ran out
@@ -177,7 +216,7 @@ class Loader:
 
     def kinds(self, batch: GlobalBatch) -> Kinds:
         """Where padding would change a result, only examples that need none may share a micro-batch."""
-        return batch.examples.sizes() if avoids_padding(self.module, self.training) else None
+        return batch.examples.sizes() if self.dependence.avoids_padding else None
 
     def with_counts(self, batch: GlobalBatch, micro_batches: list[MicroBatch]) -> GlobalBatch:
         """Where only the process that loads an example can count its targets, it tells the others."""
@@ -224,7 +263,3 @@ class Loader:
             tokens = part.shape.tokens if part.shape else self.planner.tokens(lengths[chosen].tolist())
             planned.append(MicroBatch((examples, part.shape), ids, part.members, tokens))
         return planned
-
-
-def seed_from(*key: int) -> None:
-    set_seed(int(np.random.RandomState(key).randint(2**31)))

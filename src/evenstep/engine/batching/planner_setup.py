@@ -13,6 +13,7 @@ from evenstep.engine.data.global_batches import GlobalBatch, batches_by_length, 
 from evenstep.engine.data.splits import Split
 from evenstep.engine.distributed.backend import Backend
 from evenstep.engine.model.module import TaskModule
+from evenstep.engine.model.virtual_devices import virtual_devices
 from evenstep.lib.extensions import extensions_of
 from evenstep.lib.shapes import Shape
 
@@ -25,16 +26,16 @@ PACKED_LENGTH = 2  # of a fixed shape's sequences, at most and on average, in lo
 def make_planner(
     module: TaskModule, config: Config, split: Split, backend: Backend, training: bool
 ) -> Planner:
-    processes = backend.accelerator.num_processes
+    processes, found = backend.accelerator.num_processes, module.dependence[training]
     device, most = next(module.parameters()).device.type, config.max_micro_batch_size or math.inf
     if not training:
         most = min(most, MAX_GENERATING_EXAMPLES if module.task.generates else MAX_EVAL_EXAMPLES)
     # A model's own loss is one number for a micro-batch, so it is exact only for one example. And where
     # shapes compile and padding is ruled out, one example at a time makes the fewest of them.
     compiles = (backend.fixed_shapes and device != "cpu") or (config.torch_compile and training)
-    if extensions_of(module.task).model_aux_loss or (compiles and avoids_padding(module, training)):
+    if extensions_of(module.task).model_aux_loss or (compiles and found.avoids_padding):
         most = 1
-    longest = max(int(split.examples.lengths.max(initial=1)), (split.stream and module.task.max_length) or 1)
+    longest = split.longest(module.task)
     if device == "cpu":
         max_tokens = limits.tokens_on_a_cpu(module, config, longest, training)
     elif config.max_micro_batch_size:
@@ -53,7 +54,7 @@ def make_planner(
         lockstep=backend.lockstep,
         virtual_devices=virtual_devices(module, config, training),
     )
-    if compiles and not avoids_padding(module, training):
+    if compiles and not found.padding:
         planner.buckets = make_buckets(planner, module, config, split, longest, training)
     return planner
 
@@ -76,9 +77,7 @@ def make_buckets(
     one_size = size if planner.virtual_devices else evenly(size, planner.max_tokens / longest)
     candidates = [Buckets(one_size, longest)]
     # Smaller sizes for longer buckets need more dummy examples, which BatchNorm and a coupled loss see.
-    if not (
-        planner.virtual_devices or module.dependence.coupling or (training and module.dependence.batch_norm)
-    ):
+    if not (planner.virtual_devices or module.dependence[training].mixes):
         budgets = {min(planner.max_tokens, size * longest / 2**halvings) for halvings in range(7)}
         candidates += [Buckets(size, longest, budget) for budget in sorted(budgets)]
     if planner.packed and training:  # evaluation is sorted by length, which leaves little to gain
@@ -94,20 +93,10 @@ def make_buckets(
 
 
 def evaluation_batches(module: TaskModule, config: Config, split: Split, processes: int) -> list[GlobalBatch]:
-    """The examples of each gather. A loss that couples examples gets batches as large as in training."""
+    """The examples of each gather. Virtual devices get batches as large as in training."""
     size = (
         config.batch_size
         if virtual_devices(module, config, training=False)
         else MAX_EVAL_EXAMPLES * processes
     )
     return batches_by_length(split.examples, size)
-
-
-def virtual_devices(module: TaskModule, config: Config, training: bool) -> int | None:
-    """Dropout and BatchNorm rest in evaluation. Only a loss that couples examples needs a fixed split."""
-    return config.virtual_devices if training or module.dependence.coupling else None
-
-
-def avoids_padding(module: TaskModule, training: bool) -> bool:
-    """Whether micro-batches keep to one length. With BatchNorm they don't: too few rows is worse."""
-    return module.dependence.padding and not (training and module.dependence.batch_norm)

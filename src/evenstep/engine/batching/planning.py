@@ -109,8 +109,10 @@ class Planner:
         own += [[]] * (passes - len(own))
         own.reverse()  # device 0's BatchNorm statistics are kept, so the main process runs it last
         if self.buckets:
+            # A short micro-batch gets a shape of its own, since BatchNorm would see any dummy examples.
             shape = self.buckets.shape_for(groups, lengths)
-            return [Part(members, shape.size, shape) for members in own]
+            sizes = [len(members) or shape.size for members in own]
+            return [Part(members, size, shape._replace(size=size)) for members, size in zip(own, sizes)]
         return [Part(members, max(len(members), 1)) for members in own]
 
     def _plan_in_lockstep(

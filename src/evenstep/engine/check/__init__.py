@@ -13,6 +13,7 @@ from evenstep.config import Config
 from evenstep.engine.check.trials import Fault, Limit, Unchecked, try_task
 from evenstep.engine.data.splits import Split, load_splits
 from evenstep.engine.model.building import make_task
+from evenstep.engine.model.virtual_devices import settle_virtual_devices
 from evenstep.engine.reporting.overview import describe_dependence, describe_fast_paths
 from evenstep.engine.run_folder.results import Result
 from evenstep.lib.errors import UserError, plural
@@ -46,6 +47,7 @@ def report_findings(config: Config) -> None:
     if module and not any(isinstance(finding, Fault) for finding in findings):
         if outcomes := module.fast_paths.outcomes:
             logger.info(f"Fast paths, compared with the plain one: {describe_fast_paths(outcomes)}.")
+        settle_virtual_devices(module, config, train, training=True)
         logger.info(f"Result: {describe_dependence(module, config, training=True)}.")
     for finding in findings:
         if isinstance(finding, Limit):

@@ -12,9 +12,10 @@ from evenstep.config import Config
 from evenstep.engine.check.watching import DeviceWatch, LossWatch, WrongDevice, tensors_in
 from evenstep.engine.data.splits import Split
 from evenstep.engine.model.building import add_fast_paths, build_on_cpu, refuse_unread_flags
-from evenstep.engine.model.dependence import find_dependence, task_loss, uneven_examples
+from evenstep.engine.model.dependence import find_dependence, uneven_examples
 from evenstep.engine.model.module import TaskModule
 from evenstep.engine.model.optimizing import check_optimizers, own_optimizer, own_scheduler
+from evenstep.engine.model.probe import task_loss
 from evenstep.lib.errors import UserError, listing
 from evenstep.lib.extensions import Extensions, extensions_of
 from evenstep.lib.probing import locate_error
@@ -26,7 +27,7 @@ class Fault(str):
 
 
 class Limit(str):
-    """A way in which the result depends on how a batch is split."""
+    """What a run copes with, though it may not be meant."""
 
 
 class Unchecked(str):
@@ -209,11 +210,6 @@ def gradients(trial: Trial) -> Iterator[str]:
             f"No gradient reaches {listing(unused, 4)}. Such parameters never learn, and they "
             "stall plain DDP. Use them, remove them, or call requires_grad_(False)."
         )
-    if trial.module.dependence.batch_norm:
-        yield Limit(
-            "BatchNorm takes its statistics from each micro-batch, so the gradient changes with how the "
-            "batch is split. Fix the split with --virtual_devices, use GroupNorm, or freeze BatchNorm."
-        )
     trial.module.eval()
 
 
@@ -221,7 +217,7 @@ def splitting(trial: Trial) -> Iterator[str]:
     """With dropout and BatchNorm at rest, an example's gradient must not depend on the rest of its batch."""
     if not any(weight.grad is not None for weight in trial.module.parameters()):
         return
-    if trial.module.dependence.padding and extensions_of(trial.task).is_pretrained:
+    if trial.module.dependence[False].padding and extensions_of(trial.task).is_pretrained:
         return  # that is the architecture, and no mask would fix it. The run won't pad.
     each = [[index] for index in range(5)]
     alone, together = trial.run(each), trial.run([[0, 1, 2, 3, 4]])
@@ -247,14 +243,14 @@ def splitting(trial: Trial) -> Iterator[str]:
         )
     else:
         yield Limit(
-            "The gradient changes with how the batch is split: an example's loss depends on the others. If "
-            "that is meant, --virtual_devices fixes the split. If not, look for an operation over axis 0."
+            "An example's loss depends on the others in its batch, so the run uses virtual devices. If "
+            "that isn't meant, look for an operation over axis 0."
         )
 
 
 def fast_against_plain(trial: Trial, config: Config, train: Split, held_out: Split | None) -> Iterator[str]:
     """Losses and gradients, on rows from the shortest to the longest. This leaves the fast paths on."""
-    task, found = trial.task, trial.module.dependence
+    task, found = trial.task, trial.module.dependence[False]
     if not (config.fast_paths and type(extensions_of(task)).speed_up is not Extensions.speed_up):
         return
     examples, _ = uneven_examples(task, train, held_out)
@@ -263,7 +259,7 @@ def fast_against_plain(trial: Trial, config: Config, train: Split, held_out: Spl
     plain = trial.run(groups)
     add_fast_paths(trial.module, train, torch.device("cpu"))
     trial.module.dependence = find_dependence(trial.module, config, train, held_out)
-    if found.other:
+    if found.other or found.unkeyed or found.layout.axes:
         yield Unchecked("the fast paths, since two runs of the plain one may differ.")
     elif not same(trial.run(groups), plain):
         yield Fault(

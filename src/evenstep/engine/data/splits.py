@@ -81,6 +81,10 @@ class Split(Rows):
     surveyed: dict[str, Any] = field(default_factory=dict)
     """Of a training split: what the task's `survey` found."""
 
+    def longest(self, task: Task) -> int:
+        """The length of the longest example. A stream's may be yet to come."""
+        return max(int(self.examples.lengths.max(initial=1)), (self.stream and task.max_length) or 1)
+
     def total_steps(self, config: Config) -> int | None:
         """None for a stream that runs until it ends."""
         if config.max_steps > 0:

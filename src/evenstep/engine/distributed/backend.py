@@ -12,6 +12,7 @@ import torch.utils.checkpoint
 from accelerate import Accelerator
 from torch import Tensor, nn
 
+from evenstep.engine.randomness.generators import device_state
 from evenstep.lib.errors import plural
 from evenstep.lib.layers import scratch_buffers
 
@@ -92,6 +93,10 @@ class Backend:
     def read(self, value: Tensor) -> float:
         self.run_graph()
         return value.item()
+
+    def random_state(self) -> Any:
+        """It changes with every draw on the device."""
+        return device_state(self.accelerator.device)
 
     def skip_step(self) -> None:
         """Called in place of `optimizer.step()`."""

@@ -71,6 +71,9 @@ class Xla(Backend):
     def run_graph(self) -> None:
         torch_xla.sync()  # otherwise the graph grows with the step, and each step's is new
 
+    def random_state(self) -> Any:
+        return xm.get_rng_state()
+
     def skip_step(self) -> None:
         # Only `optimizer.step()` clears this. Left set, the next step would have no all-reduce.
         self.accelerator.gradient_state.is_xla_gradients_synced = False

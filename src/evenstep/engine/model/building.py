@@ -4,7 +4,6 @@ import re
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from accelerate import Accelerator
@@ -19,6 +18,7 @@ from evenstep.engine.distributed.backend import Backend
 from evenstep.engine.distributed.gathering import from_everyone
 from evenstep.engine.model.dependence import find_dependence
 from evenstep.engine.model.module import TaskModule
+from evenstep.engine.model.virtual_devices import settle_virtual_devices
 from evenstep.lib import migration, storage
 from evenstep.lib.errors import UserError, listing
 from evenstep.lib.extensions import Conditions, extensions_of
@@ -63,6 +63,8 @@ def build_module(
 ) -> TaskModule:
     """Ready for an optimizer and for `accelerator.prepare`."""
     module, accelerator, extensions = build_on_cpu(task, config), backend.accelerator, extensions_of(task)
+    split = train or held_out
+    assert split
     if extensions.untrained and not train:
         raise UserError(
             f"{config.model} has no weights for {listing(extensions.untrained)}, so its scores would be "
@@ -75,13 +77,14 @@ def build_module(
     if config.fast_paths and not config.torch_compile:
         recomputes = config.gradient_checkpointing or is_on("FSDP_ACTIVATION_CHECKPOINTING")
         conditions = {"recomputes": recomputes, "fixed_shapes": backend.fixed_shapes}
-        add_fast_paths(module, train or held_out, accelerator.device, **conditions)
+        add_fast_paths(module, split, accelerator.device, **conditions)
     # Under FSDP the whole model may not fit the device, and on a TPU each probe would be compiled.
     if not (backend.sharded or backend.fixed_shapes):
         module.to(accelerator.device)
     found = find_dependence(module, config, train, held_out), module.fast_paths.outcomes
     # All processes take the first one's findings, since they must plan alike.
     module.dependence, module.fast_paths.outcomes = from_everyone(accelerator, found)[0]
+    settle_virtual_devices(module, config, split, training=bool(train))
     refuse_unread_flags(task, config, accelerator)
     if config.gradient_checkpointing:
         backend.recompute_activations(module)
@@ -91,7 +94,7 @@ def build_module(
     return module
 
 
-def add_fast_paths(module: TaskModule, split: Any, device: torch.device, **conditions: bool) -> None:
+def add_fast_paths(module: TaskModule, split: Split, device: torch.device, **conditions: bool) -> None:
     def load_example() -> Data:
         return module.task.load(split.examples.data[0], None)
 

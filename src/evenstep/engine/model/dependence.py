@@ -3,26 +3,29 @@
 They include the longest, so the probe reaches every length at which the model may change its behaviour.
 """
 
-from copy import deepcopy
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import replace
 
 import numpy as np
-import torch
-from accelerate.utils import send_to_device
-from torch import Tensor
 
 from evenstep.config import Config
 from evenstep.engine.data.examples import Examples
 from evenstep.engine.data.splits import Split
 from evenstep.engine.model.module import Dependence, TaskModule
-from evenstep.lib.extensions import MODEL_AUX, PACKING, FastPaths, extensions_of
-from evenstep.lib.layers import batch_norms, has_dropout
-from evenstep.lib.probing import computing_in_float32, left_as_found, raised
+from evenstep.engine.model.probe import HEADS, TAILS, Probe, without_zero_matrices
+from evenstep.engine.randomness.draws import Layout
+from evenstep.lib.errors import UserError
+from evenstep.lib.extensions import PACKING, FastPaths, extensions_of
+from evenstep.lib.layers import batch_norms
+from evenstep.lib.probing import raised
 from evenstep.task import Data, Task
 
 ROUNDING = 3e-5
 TF32_ROUNDING = 1e-2
+NOT_REPEATABLE = (
+    "The model gives other results for the same examples, weights and seed, so no two runs would be alike. "
+    "If it has a random generator of its own, draw from torch's global one instead, as torch.randn_like(x) "
+    "does. To go on as it is, add --native_dropout."
+)
 
 
 def uneven_examples(task: Task, train: Split | None, held_out: Split | None) -> tuple[list[Data], int]:
@@ -41,116 +44,119 @@ def first_of_each_length(examples: Examples) -> list[int]:
     return firsts if len(firsts) > 1 else list(range(min(len(examples), 2)))
 
 
-def task_loss(losses: dict[str, Tensor]) -> Tensor:
-    """Each example's, without the loss that the model adds, which is one number for a micro-batch."""
-    return torch.stack([loss for name, loss in losses.items() if name != MODEL_AUX]).sum(dim=0)
-
-
-class Score(NamedTuple):
-    """Of one example."""
-
-    loss: Tensor
-    logits: Tensor | None
-    """A classifier's logits are compared too, since a confident example's loss hardly moves."""
-
-
-@dataclass
-class Probe:
-    module: TaskModule
-    rounding: float
-
-    only_model_aux: bool = False
-
-    def score(self, examples: list[Data], length: int | None = None) -> list[Score]:
-        device = next(self.module.parameters()).device
-        batch = self.module.task.collate(deepcopy(examples), length)  # a task may change what it is given
-        batch = self.module.fast_paths.complete(batch)
-        with computing_in_float32(self.module):
-            output, losses = self.module.run(send_to_device(batch, device), len(examples))
-        total = (losses[MODEL_AUX] if self.only_model_aux else task_loss(losses)).cpu()
-        classifies = isinstance(output, Tensor) and output.ndim == 2 and len(output) == len(examples)
-        return list(map(Score, total, output.float().cpu() if classifies else [None] * len(examples)))
-
-    def score_cleanly(self, examples: list[Data], length: int | None = None) -> list[Score]:
-        """As `score`, leaving no trace in the model or the random state."""
-        with left_as_found(self.module):
-            return self.score(examples, length)
-
-    def is_steady(self, earlier: list[Data], examples: list[Data]) -> bool:
-        """Whether an earlier micro-batch, with the random numbers that it draws, changes nothing."""
-        with left_as_found(self.module):
-            self.score(earlier)
-            later = self.score(examples)
-        return self.agree(later, self.score_cleanly(examples))
-
-    def agree(self, first: list[Score], second: list[Score]) -> bool:
-        pairs = [pair for scores in zip(first, second) for pair in zip(*scores)]
-        return not any(
-            (a - b).abs().max() > self.rounding * (b.abs().max() + 1)
-            for a, b in pairs
-            if a is not None and b is not None and a.shape == b.shape
-        )
-
-
 def find_dependence(
     module: TaskModule, config: Config, train: Split | None, held_out: Split | None
-) -> Dependence:
-    """It also turns packing off, if that changes a result."""
-    task, probe = module.task, Probe(module, TF32_ROUNDING if config.tf32 else ROUNDING)
-    module.train()
-    found = Dependence(has_dropout(module), any(norm.training for norm in batch_norms(module)))
+) -> dict[bool, Dependence]:
+    """By `training`. It also turns packing off, if that changes a result."""
+    normalizes = any(norm.training for norm in batch_norms(module.train()))
+    found = {False: Dependence(), True: Dependence(batch_norm=normalizes)}
     versions = {name: weight._version for name, weight in module.named_parameters()}
     try:
-        examples, longest = uneven_examples(task, train, held_out)
-        length = task.max_length if train and train.stream else None  # longer rows may come
-        module.eval()
-        at_rest = compare_alone_and_batched(probe, examples, length, longest, found)
-        # Some routers count padding among their tokens.
-        if extensions_of(task).model_aux_loss and not found.coupling:
-            aux = replace(probe, only_model_aux=True)
-            found.padding |= not aux.agree(
-                aux.score_cleanly(examples[:1]), aux.score_cleanly(examples[:1], longest)
-            )
-        module.train()
-        # A model may act otherwise in training without dropout: a router may add noise, or limit an expert.
-        if train and not (found.dropout or found.batch_norm or found.other):
-            differs = not probe.agree(probe.score_cleanly(examples[:3]), at_rest[:3])
-            found.noise = differs and not probe.is_steady(examples[:2], examples[:2])
-            if differs and not found.noise:
-                compare_alone_and_batched(probe, examples, length, longest, found)
+        with without_zero_matrices(module):
+            examine(module, config, train, held_out, found)
     except Exception as error:  # if the loop's own micro-batches raise it too, it is shown in full then
         stop_packing(module.fast_paths, "it could not be tried on the rows")
-        found.other = f"something unknown, since the probe raised {raised(error)}"
-    for name, weight in module.named_parameters():
-        if weight._version != versions.get(name):
-            found.other = f"the forward pass, which rewrites {name}"
+        for one in found.values():
+            one.other, one.unkeyed = f"something unknown, since the probe raised {raised(error)}", True
+    rewritten = [name for name, weight in module.named_parameters() if weight._version != versions.get(name)]
+    for one in found.values():
+        if rewritten:
+            one.other = f"the forward pass, which rewrites {rewritten[-1]}"
+        elif one.other == NOT_REPEATABLE:
+            if not config.native_dropout:
+                raise UserError(NOT_REPEATABLE)
+            one.other = "random numbers that follow no seed"
+        if config.native_dropout:
+            one.unkeyed, one.layout = one.unkeyed or bool(one.layout.axes), Layout()
     module.eval()
     return found
 
 
-def compare_alone_and_batched(
-    probe: Probe, examples: list[Data], length: int | None, longest: int, found: Dependence
-) -> list[Score]:
-    """Note how the other examples of a micro-batch change a result. Returns the scores of all together."""
-    paths = probe.module.fast_paths
-    alone = [probe.score_cleanly([example])[0] for example in examples]
-    together = probe.score_cleanly(examples, length)
+def examine(
+    module: TaskModule,
+    config: Config,
+    train: Split | None,
+    held_out: Split | None,
+    found: dict[bool, Dependence],
+) -> None:
+    examples, longest = uneven_examples(module.task, train, held_out)
+    length = module.task.max_length if train and train.stream else None  # longer rows may come
+    at_rest, in_training = found[False], found[True]
+    probe = Probe(module.eval(), examples, TF32_ROUNDING if config.tf32 else ROUNDING, at_rest.layout)
+    short = range(len(examples))[:3]
+
+    probe.extend_layout()
+    compare_in_each_branch(probe, length, longest, at_rest)
+    if extensions_of(module.task).model_aux_loss and not at_rest.coupling:  # some routers count padding
+        aux = replace(probe, only_model_aux=True)
+        at_rest.padding |= not aux.agree(aux.score([0]), aux.score([0], longest))
+    if train:
+        in_training.coupling, in_training.padding = at_rest.coupling, at_rest.padding
+        in_training.other, resting = at_rest.other, probe.score(short)
+        probe = replace(probe, module=module.train(), layout=in_training.layout, coin=HEADS)
+        for norm in batch_norms(module):  # which would hide any other way in which examples mix
+            norm.eval()
+        draws = probe.extend_layout()
+        if draws and (config.native_dropout or in_training.other):
+            in_training.unkeyed = True
+        # Without random numbers, a model may still act otherwise in training: a router may limit an expert.
+        elif draws or not probe.agree(probe.score(short), resting):
+            compare_in_each_branch(probe, length, longest, in_training)
+    for training, one in found.items():
+        if one.mixes and not one.unkeyed and (train or not training):
+            probe = replace(probe, module=module.train(training), layout=one.layout)
+            others = range(len(examples) - 1) or [0]
+            one.padding |= not probe.agree(probe.score(others), probe.score(others, longest))
+
+
+def compare_in_each_branch(probe: Probe, length: int | None, longest: int, found: Dependence) -> None:
+    compare_alone_and_batched(probe, length, longest, found)
+    if None in probe.layout.axes.values():
+        probe = replace(probe, coin=TAILS)
+        probe.extend_layout()
+        compare_alone_and_batched(probe, length, longest, found)
+
+
+def compare_alone_and_batched(probe: Probe, length: int | None, longest: int, found: Dependence) -> None:
+    """Note how the other examples of a micro-batch change a result."""
+    paths, everyone = probe.module.fast_paths, range(len(probe.examples))
+    last = [everyone[-1]]
+    alone = [probe.score([index])[0] for index in everyone]
+    together = probe.score(everyone, length)
     if paths.packs and not probe.agree(together, alone):
         stop_packing(paths, "it changes the results of long rows")
-        packed, together = together, probe.score_cleanly(examples, length)
+        packed, together = together, probe.score(everyone, length)
         if probe.agree(packed, together):  # packing wasn't the cause
             paths.outcomes[PACKING] = None
-    if probe.agree(together, alone):
-        return together
-    if not probe.is_steady(examples[:1], examples[-1:]):
-        found.other = "earlier micro-batches: even in evaluation, the model is random or changes itself"
-    elif probe.agree(
-        probe.score_cleanly(examples, longest)[-1:], probe.score_cleanly(examples[-1:], longest)
-    ):
-        found.padding = True  # since the longest, padded alike, scores the same in a batch and alone
+    if escaped := any(score.escaped for score in (*alone, *together)):
+        stop_packing(paths, "it would change the model's random numbers")
+        found.unkeyed = True
+    elif probe.agree(together, alone):
+        return
+    if not probe.agree(probe.score_after([0], last), alone[-1:]):
+        is_repeatable = probe.agree(probe.score(last), alone[-1:])
+        found.other = (
+            "earlier micro-batches, since the model changes itself" if is_repeatable else NOT_REPEATABLE
+        )
+        return
+    orders = [probe.layout.stacked, True] if probe.layout.axes else [False]
+    for stacked in () if escaped else dict.fromkeys(orders):
+        trial = replace(probe, layout=replace(probe.layout, stacked=stacked))
+        # Does the longest, padded alike, score the same in a batch and alone?
+        if trial.agree(trial.score(everyone, longest)[-1:], trial.score(last, longest)):
+            probe.layout.stacked = stacked
+            found.padding |= not probe.agree(probe.score(everyone, length), alone)
+            return
+    if (escaped or probe.layout.axes) and ignores_its_neighbours(probe):
+        found.unkeyed = True  # so its draws are the cause
     else:
-        found.coupling, found.padding = True, False  # its micro-batches must stay whole
-    return together
+        found.coupling = True
+
+
+def ignores_its_neighbours(probe: Probe) -> bool:
+    """The two micro-batches have one shape, so that even torch's generator draws the same for both."""
+    second = min(1, len(probe.examples) - 1)
+    return probe.agree(probe.score([0] * 4 + [second] * 4)[4:], probe.score([second] * 8)[4:])
 
 
 def stop_packing(paths: FastPaths, reason: str) -> None:

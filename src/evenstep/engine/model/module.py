@@ -5,12 +5,13 @@ train.py's `model(inputs, size)` is `TaskModule.forward`, which calls the task's
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from evenstep.engine.randomness.draws import Layout
 from evenstep.lib.errors import UserError
 from evenstep.lib.extensions import FastPaths, extensions_of
 from evenstep.lib.layers import batch_norms
@@ -24,11 +25,13 @@ Losses = dict[str, Tensor]
 class Dependence:
     """The ways in which a result depends on how a batch is split. dependence.py probes for them."""
 
-    dropout: bool = False
-    batch_norm: bool = False
-    noise: bool = False
-    """Whether training draws random numbers without dropout."""
+    layout: Layout = field(default_factory=Layout)
+    """The draws that are keyed by example, and so don't depend on it."""
 
+    unkeyed: bool = False
+    """Whether there are others."""
+
+    batch_norm: bool = False
     coupling: bool = False
     """Whether an example's loss depends on the other examples of its micro-batch."""
 
@@ -36,7 +39,16 @@ class Dependence:
     """Whether it depends on their lengths."""
 
     other: str | None = None
-    """A cause that --virtual_devices can't remove."""
+    """A cause that virtual devices can't remove."""
+
+    @property
+    def mixes(self) -> bool:
+        return self.batch_norm or self.coupling
+
+    @property
+    def avoids_padding(self) -> bool:
+        """Whether micro-batches keep to one length. Examples that mix must stay together."""
+        return self.padding and not self.mixes
 
 
 class TaskModule(nn.Module):
@@ -44,7 +56,8 @@ class TaskModule(nn.Module):
         super().__init__()
         self.task, self.model, self.build_again = task, model, build_again
         # What `build_module` finds out:
-        self.fast_paths, self.dependence = FastPaths(), Dependence()
+        self.fast_paths = FastPaths()
+        self.dependence = {training: Dependence() for training in (True, False)}
         self.frozen_digest: str | None = None
 
     def train(self, mode: bool = True) -> Self:

@@ -49,6 +49,10 @@ def refuse_other_run(config: Config, now: Summary, earlier: Summary, progress: d
         flags.pop(name, None)
     for name in KEEPING_THE_BEST if not config.keeps_best else ():  # the user now wants the last model
         flags.pop(name, None)
+    if not (
+        earlier["flags"].get("virtual_devices") or config.native_dropout
+    ):  # no step depended on the split
+        flags.pop("virtual_devices", None)
     if is_more_patient(config, earlier):
         del flags["early_stopping_patience"]
     changes = list(flags.values())

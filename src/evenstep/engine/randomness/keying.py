@@ -1,0 +1,75 @@
+"""Puts the stand-ins in torch's place for a micro-batch, and notices any draw that gets past them."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+from torch.overrides import TorchFunctionMode
+
+from evenstep.engine.randomness.draws import Draws, NotKeyed
+from evenstep.engine.randomness.generators import python_and_numpy_state, torch_drew_only
+from evenstep.engine.randomness.hashing import name_key
+from evenstep.engine.randomness.stand_ins import STAND_INS
+
+
+class Keying(TorchFunctionMode):
+    def __init__(self, draws: Draws, device_state: Callable[[], Any]) -> None:
+        super().__init__()
+        self.draws, self.device_state = draws, device_state
+        self.escaped = False  # whether the last micro-batch made a draw that isn't keyed
+
+    @contextmanager
+    def following(self, model: nn.Module, names: Collection[str] | None = None) -> Iterator[None]:
+        """Within it, `draws` knows which of these modules is running. Unset: of all."""
+        running = self.draws.running = [("", name_key(""))]
+
+        def enter(place: tuple[str, int], module: nn.Module, args: Any) -> None:
+            running.append(place)
+
+        def leave(module: nn.Module, args: Any, output: Any) -> None:
+            running.pop()
+
+        with ExitStack() as hooks:
+            for name, part in model.named_modules(prefix="model"):
+                name = name.replace("._checkpoint_wrapped_module", "")  # FSDP's activation checkpointing
+                if (names is None or name in names) and not hasattr(part, "_checkpoint_wrapped_module"):
+                    hooks.enter_context(
+                        part.register_forward_pre_hook(partial(enter, (name, name_key(name))))
+                    )
+                    hooks.enter_context(part.register_forward_hook(leave, always_call=True))
+            yield
+
+    @contextmanager
+    def micro_batch(self, keys: Tensor | None) -> Iterator[None]:
+        """Around the forward and the backward pass. Without keys, it only watches the generators."""
+        self.draws.begin(torch.empty(2) if keys is None else keys)
+        self.escaped, of_torch = False, torch.get_rng_state()
+        others = python_and_numpy_state(), self.device_state()
+        with nullcontext() if keys is None else self:
+            yield
+        self.escaped |= others != (python_and_numpy_state(), self.device_state())
+        self.escaped |= not torch_drew_only(len(self.draws.by_ticket), since=of_torch)
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in STAND_INS:
+            given = {name: value for name, value in kwargs.items() if name not in ("generator", "out")}
+            if kwargs.get("generator") is None and kwargs.get("out") is None:
+                try:
+                    return STAND_INS[func](self.draws, *args, **given)
+                except NotKeyed:
+                    pass
+            self.escaped = True
+        elif func is Tensor.backward and not kwargs["inputs"]:
+            return self.backward(*args, **kwargs)
+        return func(*args, **kwargs)
+
+    def backward(self, loss: Tensor, gradient: Tensor | None, inputs: None, **options: Any) -> None:
+        """With the mode still on, since gradient checkpointing draws again. torch lets an edge through."""
+        edge, gradient = get_gradient_edge(loss), torch.ones_like(loss) if gradient is None else gradient
+        with self:
+            torch.autograd.backward([edge], [gradient], **options)
