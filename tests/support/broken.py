@@ -47,6 +47,9 @@ class Sound(Task):
     def loss(self, output, batch):
         return self.errors(output, batch).sum(1)
 
+    def predict(self, model, output, batch):
+        return output[:, 0]
+
 
 def with_model(change, **attributes):
     def init(self):

@@ -24,6 +24,8 @@ class Fsdp(Backend):
         module._no_split_modules = names  # type: ignore[assignment]
         # Accelerate's policy would round the labels, BatchNorm's weights and the gradients' sum to 16 bits.
         self.accelerator.state.fsdp_plugin.mixed_precision_policy = MixedPrecisionPolicy()
+        # Its checkpointing would recompute with other dropout masks, so `recompute_activations` does it.
+        self.accelerator.state.fsdp_plugin.activation_checkpointing = False
 
     def autocast(self) -> AbstractContextManager:
         return self.accelerator.autocast()  # under FSDP2, `accelerator.prepare` adds none

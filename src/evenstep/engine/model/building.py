@@ -74,8 +74,8 @@ def build_module(
     if train and accelerator.is_main_process and not extensions.is_pretrained:
         frozen = (w.detach().cpu().float().numpy() for w in module.parameters() if not w.requires_grad)
         module.frozen_digest = digest(list(map(digest, frozen)))
+    recomputes = config.gradient_checkpointing or is_on("FSDP_ACTIVATION_CHECKPOINTING")
     if config.fast_paths and not config.torch_compile:
-        recomputes = config.gradient_checkpointing or is_on("FSDP_ACTIVATION_CHECKPOINTING")
         conditions = {"recomputes": recomputes, "fixed_shapes": backend.fixed_shapes}
         add_fast_paths(module, split, accelerator.device, **conditions)
     # Under FSDP the whole model may not fit the device, and on a TPU each probe would be compiled.
@@ -86,7 +86,7 @@ def build_module(
     module.dependence, module.fast_paths.outcomes = from_everyone(accelerator, found)[0]
     settle_virtual_devices(module, config, split, training=bool(train))
     refuse_unread_flags(task, config, accelerator)
-    if config.gradient_checkpointing:
+    if recomputes:
         backend.recompute_activations(module)
     if config.torch_compile:
         module.losses = torch.compile(module.losses, dynamic=False)  # type: ignore[method-assign]

@@ -85,9 +85,9 @@ class TaskModule(nn.Module):
 
     def run(self, batch: Batch, size: int) -> tuple[Any, Losses]:
         aux_loss = extensions_of(self.task).model_aux_loss  # such as a router's
-        with aux_loss(self.model, batch) if aux_loss else nullcontext({}) as added_by_model:
+        with aux_loss(self.model, batch) if aux_loss else nullcontext() as added_by_model:
             output = self.task.forward(self.model, batch)
-        return output, named(self.task.loss(output, batch), size) | added_by_model
+        return output, named(self.task.loss(output, batch), size) | (added_by_model or {})
 
     def rebuild(self) -> "TaskModule":
         """A module like this one, with new weights, on the CPU."""

@@ -43,22 +43,23 @@ class Draws:
 
     def begin(self, keys: Tensor) -> None:
         self.keys, self.host_seed = {keys.device: keys}, torch.initial_seed()
-        self.examples = len(keys) - 2
+        self.examples, self.in_backward = len(keys) - 2, False
         self.counts: dict[str, int] = {}
         self.hashed: dict[Any, tuple[Tensor, Tensor]] = {}
-        self.by_ticket: dict[int, tuple[Tensor, Tensor] | None] = {}
+        self.by_ticket: dict[tuple[int, Shape], tuple[Tensor, Tensor] | None] = {}
 
     def bits(self, kind: str, shape: Sequence[int], device: torch.device) -> Tensor:
         """Uniform over int32."""
+        shape = tuple(shape)
         if torch.compiler.is_compiling():  # a compiled graph recomputes by itself
-            factors = self.factors(kind, tuple(shape), device)
+            factors = self.factors(kind, shape, device)
         elif torch.initial_seed() != self.host_seed:  # the model has set a seed, to get those very numbers
             factors = None
         else:
             # Gradient checkpointing rewinds the host's generator, so a ticket seen before is a recomputation.
-            ticket = int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+            ticket = int(torch.empty((), dtype=torch.int64, device="cpu").random_()), shape
             if ticket not in self.by_ticket:
-                self.by_ticket[ticket] = self.factors(kind, tuple(shape), device)
+                self.by_ticket[ticket] = self.factors(kind, shape, device)
             factors = self.by_ticket[ticket]
         if factors is None:
             raise NotKeyed
@@ -73,7 +74,7 @@ class Draws:
     def factors(self, kind: str, shape: Shape, device: torch.device) -> tuple[Tensor, Tensor] | None:
         """The hashes of the rows and of the columns. None for a draw that the layout doesn't cover."""
         site, packed = self.site(kind, shape), self.fast_paths.packed_tokens()
-        if site not in self.layout.axes:
+        if site not in self.layout.axes or self.in_backward:
             return None
         axis = self.layout.axes[site]
         if axis is None:

@@ -35,8 +35,7 @@ class Keying(TorchFunctionMode):
 
         with ExitStack() as hooks:
             for name, part in model.named_modules(prefix="model"):
-                name = name.replace("._checkpoint_wrapped_module", "")  # FSDP's activation checkpointing
-                if (names is None or name in names) and not hasattr(part, "_checkpoint_wrapped_module"):
+                if names is None or name in names:
                     hooks.enter_context(
                         part.register_forward_pre_hook(partial(enter, (name, name_key(name))))
                     )
@@ -71,5 +70,7 @@ class Keying(TorchFunctionMode):
     def backward(self, loss: Tensor, gradient: Tensor | None, inputs: None, **options: Any) -> None:
         """With the mode still on, since gradient checkpointing draws again. torch lets an edge through."""
         edge, gradient = get_gradient_edge(loss), torch.ones_like(loss) if gradient is None else gradient
+        self.draws.in_backward = True
         with self:
             torch.autograd.backward([edge], [gradient], **options)
+        self.draws.in_backward = False

@@ -135,7 +135,7 @@ def describe_dependence(module: TaskModule, config: Config, training: bool) -> s
     found, devices = module.dependence[training], virtual_devices(module, config, training)
     adds_a_loss = extensions_of(module.task).model_aux_loss
     causes = {
-        "torch's own random numbers": found.unkeyed,
+        "unkeyed random numbers": found.unkeyed,
         "BatchNorm": found.batch_norm,
         "a coupled loss": found.coupling or (devices and adds_a_loss),
     }
