@@ -57,12 +57,13 @@ def measure(data: Path, name: str, flags: dict[str, Any], folder: Path) -> str:
     return f"{padding:.1%} | {metrics.metric_data('CompileTime')[0]}"
 
 
-def main(data: Path, only: str) -> None:
+def main(data: Path, only: str, native_dropout: bool) -> None:
     lines = ["| Workload | Padding | Compiles |", "|---|---|---|"]
     for title in [title for title in JOBS if only in title]:
         # In a new process, which has compiled nothing yet.
         with ProcessPoolExecutor(1, get_context("spawn")) as pool, tempfile.TemporaryDirectory() as folder:
-            lines.append(f"| {title} | {pool.submit(measure, data, *JOBS[title], Path(folder)).result()} |")
+            name, flags = JOBS[title][0], JOBS[title][1] | {"native_dropout": native_dropout}
+            lines.append(f"| {title} | {pool.submit(measure, data, name, flags, Path(folder)).result()} |")
     print(*lines, sep="\n")
 
 
@@ -70,4 +71,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--only", default="")
+    parser.add_argument("--native_dropout", action="store_true")
     main(**vars(parser.parse_args()))

@@ -29,12 +29,7 @@ def flags(request, tmp_path_factory):
 
 
 def test_one_process_equals_two(flags, tmp_path):
-    flags = [*flags, "--dropout", 0]
-    one = train(tmp_path / "one", *flags).ok()
-    if "--virtual_devices" in one.output:  # it has BatchNorm, or another way in which examples mix
-        flags += ["--virtual_devices", 2]
-        one = train(tmp_path / "one-virtual", *flags).ok()
-    two = train(tmp_path / "two", *flags, processes=2).ok()
+    one, two = train(tmp_path / "one", *flags).ok(), train(tmp_path / "two", *flags, processes=2).ok()
     assert len(one.steps) == 3 and one.steps[0]["grad_norm"] > 0
     for key in ("loss", "grad_norm", "targets"):
         assert [line[key] for line in two.steps] == pytest.approx([line[key] for line in one.steps], rel=1e-4)

@@ -109,6 +109,7 @@ class Task(ABC):
         """Decode and augment an example each time that it is used, in a loader worker.
 
         `rng` depends only on the seed, the epoch and the example. It is None in evaluation.
+        The global generators are seeded for each example too.
         """
         return data
 

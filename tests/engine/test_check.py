@@ -40,12 +40,11 @@ def test_each_fault_is_named_with_its_fix(tmp_path, name, words):
     planted(tmp_path, name).refused("1 fault", *words)
 
 
-@pytest.mark.parametrize(("name", "words"), [("Normed", "BatchNorm"), ("Coupled", "depends on the others")])
-def test_a_limit_is_only_a_warning(tmp_path, name, words):
-    (warning,) = [
-        line for line in planted(tmp_path, name).ok().output.splitlines() if line.startswith("Warning")
-    ]
-    assert words in warning
+@pytest.mark.parametrize(("name", "cause"), [("Normed", "BatchNorm"), ("Coupled", "a coupled loss")])
+def test_examples_that_mix_are_no_fault(tmp_path, name, cause):
+    output = planted(tmp_path, name).ok().output
+    assert f"1 virtual device for {cause}" in output
+    assert ("Warning: An example's loss depends on the others" in output) == (name == "Coupled")
 
 
 @pytest.mark.parametrize("name", ["Sound", "MovedByHand", "MadeOnTheInputsDevice", *JOBS])

@@ -5,10 +5,11 @@ import re
 import pytest
 
 from tests.support import faults, zoo
-from tests.support.jobs import EXACT, assert_identical_weights, assert_same_run, needs, own_task, write_rows
+from tests.support.jobs import EXACT, assert_identical_weights, assert_same_run, needs, write_rows
 from tests.support.launch import ROOT, Group, Result, evaluate, train
 
 CASES = {str(case): case for case in zoo.CASES}
+SAME = "the same on any number and kind of devices"
 ONE_LENGTH = "so each micro-batch has one length"
 
 
@@ -53,16 +54,41 @@ def flags_of(case, folder):
         ("causal-lm gemma4", "not packing"),
         ("causal-lm mistral long window", "the chunked head; not packing"),
         ("causal-lm bart", "the chunked head"),
-        ("causal-lm phimoe", "depends on nothing"),
+        ("causal-lm phimoe", SAME),
         ("chat phi3 longrope", ONE_LENGTH),
         ("seq2seq prophetnet", ONE_LENGTH),
         ("seq2seq switch_transformers router loss", ONE_LENGTH),
-        ("image-classification beit", "depends on nothing"),
+        ("image-classification beit", SAME),
     ],
 )
 def test_an_architecture_agrees_with_its_own_forward_row_by_row(tmp_path, name, says):
     output = compared(CASES[name], tmp_path).output
     assert says in output and (ONE_LENGTH in output) == (says == ONE_LENGTH)
+
+
+def print_with_dropout(case, folder, *flags):
+    errors, run = zoo.compare_with_dropout(case, folder, *flags)
+    print(run.output)
+    assert all(error <= zoo.TOLERANCE for error in errors), errors
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "says"),
+    [
+        ("text-classification bert", [], "packing, first tokens only"),
+        ("causal-lm gpt2", [], "packing, the chunked head"),
+        ("causal-lm opt", [], "packing, the chunked head"),
+        ("chat llama", ["--lora"], "packing, the chunked head"),
+        ("seq2seq t5", [], ""),
+        ("seq2seq bart", [], ""),
+        ("image-classification vit", [], ""),
+        ("image-classification swinv2", [], ""),
+    ],
+)
+def test_an_architectures_dropout_is_keyed(tmp_path, name, flags, says):
+    needs(CASES[name].task)
+    run = Group(print_with_dropout, CASES[name], tmp_path, *flags).wait()
+    assert line(run, "Result") == f"{SAME}; random numbers are keyed by example" and says in run.output
 
 
 def test_a_routers_loss_is_trained_and_named_and_stays_out_of_the_perplexity(tmp_path):
@@ -96,20 +122,15 @@ def test_a_stream_is_probed_up_to_the_length_of_rows_that_are_yet_to_come(tmp_pa
     assert_same_run(train(tmp_path / "together", *flags), alone)
 
 
-def test_the_start_up_line_names_what_the_result_depends_on_and_the_remedy(tiny, tmp_path):
+def test_the_start_up_line_names_what_the_result_depends_on(tiny, tmp_path):
     def result(name, *flags):
         return line(train(tmp_path / name, *flags, "--max_steps", 1), "Result")
 
     job = tiny.job("language-model")
-    assert re.search(r"through dropout\. With --virtual_devices", result("default", *job))
-    assert result("none", *job, "--dropout", 0).startswith("depends on nothing")
-    assert line(evaluate(tmp_path / "out", "--model", tmp_path / "default"), "Result").startswith(
-        "depends on nothing"
-    )
-    assert re.search("^the same .* fix dropout$", result("virtual", *job, "--virtual_devices", 2))
-    assert "through a coupled loss. With" in result("coupled", "--task", own_task("InBatchNegatives"))
-    assert "through random numbers in training. With" in result("noisy", *broken("Noisy"), "--dropout", 0)
-    assert "through a coupled loss" in result("late", *broken("CoupledInTraining"))
+    assert result("default", *job) == f"{SAME}; random numbers are keyed by example"
+    assert result("none", *job, "--dropout", 0) == SAME
+    assert line(evaluate(tmp_path / "out", "--model", tmp_path / "default"), "Result") == SAME
+    assert result("late", *broken("CoupledInTraining")) == f"{SAME}; 1 virtual device for a coupled loss"
     assert ONE_LENGTH in result("unmasked", *broken("NoMask"))
     assert re.search(
         r"may depend .* ValueError at broken.py, line \d+: one row", result("odd", *broken("Pairs"))
@@ -118,7 +139,7 @@ def test_the_start_up_line_names_what_the_result_depends_on_and_the_remedy(tiny,
 
 def test_the_probe_asks_no_more_of_a_task_than_the_loop_does_and_leaves_no_trace(tmp_path):
     run = train(tmp_path, *broken("Fussy"), "--max_steps", 1)
-    assert line(run, "Result").startswith("depends on nothing") and "calls before: 0 and 0" in run.output
+    assert line(run, "Result") == SAME and "calls before: 0 and 0" in run.output
 
 
 def test_a_model_that_changes_itself_is_named(tmp_path):
@@ -132,14 +153,14 @@ def test_a_model_that_changes_itself_is_named(tmp_path):
 def test_an_evaluation_leaves_the_weights_that_are_saved_as_they_were_trained(tmp_path):
     flags = flags_of(zoo.Case("causal-lm", "rwkv", {"rescale_every": 1}), tmp_path)
     run = train(tmp_path / "run", *flags, "--learning_rate", 0)
-    assert line(run, "Result").startswith("depends on nothing")
+    assert line(run, "Result") == SAME
     assert_identical_weights(run, Result(0, "", tmp_path))
 
 
 def test_batch_norm_is_named_and_very_few_rows_get_a_warning(tiny, tmp_path):
     flags = [*tiny.job("pictures"), "--max_steps", 1]
-    whole, cut = train(tmp_path / "a", *flags), train(tmp_path / "b", *flags, "--max_micro_batch_size", 2)
-    assert "through BatchNorm. With --virtual_devices" in line(whole, "Result")
+    whole, cut = train(tmp_path / "a", *flags), train(tmp_path / "b", *flags, "--virtual_devices", 4)
+    assert "1 virtual device for BatchNorm" in line(whole, "Result")
     assert "Warning" not in whole.output and "as few rows as 2" in line(cut, "Warning:")
     unmasked = train(tmp_path / "c", *broken("NoMaskAndNormed"), "--max_steps", 1)
     assert line(unmasked, "Split").endswith(" of 8") and ONE_LENGTH not in unmasked.output

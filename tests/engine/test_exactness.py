@@ -13,7 +13,7 @@ from evenstep.engine.model.building import build_on_cpu, make_task
 from evenstep.engine.model.module import named
 from evenstep.lib.extensions import extensions_of
 from tests.support import faults
-from tests.support.jobs import EXACT, assert_same_predictions, assert_same_run, own_task
+from tests.support.jobs import DROPPING, EXACT, assert_same_predictions, assert_same_run, own_task
 from tests.support.launch import evaluate, train
 
 STEPS, BATCH = 5, 5
@@ -97,11 +97,12 @@ def test_eval_needs_only_the_run_folder_from_any_directory(job, alone, tmp_path)
     assert_same_predictions(evaluate(tmp_path, *flags, cwd=tmp_path).ok(), alone)
 
 
-def test_with_virtual_devices_and_dropout_a_run_moves_from_2_processes_to_3_5_and_1(job, tmp_path):
-    """Each count takes a full batch and, with the tiny jobs, a last one of fewer examples than groups."""
-    flags = [*job, *EXACT, "--dropout", 0.2, "--virtual_devices", 4, "--batch_size", 9, "--max_steps", 7]
-    for step, processes in ((2, 2), (4, 3), (6, 5)):
+def test_with_dropout_a_run_moves_from_2_processes_to_3_5_and_1(job, tmp_path):
+    """Each count takes a full batch and, with the tiny jobs, a last one of fewer examples than processes."""
+    flags = [*job, *DROPPING, "--batch_size", 9, "--max_steps", 7]
+    ways = {2: [], 3: ["--gradient_checkpointing"], 5: ["--fast_paths", "false"]}
+    for step, (processes, way) in zip((2, 4, 6), ways.items()):
         hooks = [faults.signal_in_step(step)]
-        stopped = train(tmp_path / "moved", *flags, "--resume", processes=processes, hooks=hooks)
+        stopped = train(tmp_path / "moved", *flags, *way, "--resume", processes=processes, hooks=hooks)
         assert stopped.status == 143, stopped.output
     assert_same_run(train(tmp_path / "moved", "--resume"), train(tmp_path / "whole", *flags).ok())

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support import faults
-from tests.support.jobs import EXACT, LABELS, assert_same_run
+from tests.support.jobs import DROPPING, EXACT, LABELS, assert_same_run
 from tests.support.launch import train
 from tests.support.plain import losses_and_norms, plain_loop
 
@@ -108,7 +108,7 @@ def test_the_launchers_accumulation_setting_does_not_rescale_the_gradient(tiny, 
 
 
 def test_torch_compile_sees_few_shapes_and_gives_the_same_run(tiny, tmp_path):
-    flags = [*tiny.job("classifier", 31), *EXACT, "--batch_size", 2, "--max_steps", 17]
+    flags = [*tiny.job("classifier", 31), *DROPPING, "--batch_size", 2, "--max_steps", 17]
     run = train(tmp_path / "a", *flags, "--torch_compile", hooks=[faults.count_compiles()])
     assert_same_run(run, train(tmp_path / "b", *flags).ok())
     assert 1 <= run.output.count("compiled a graph") <= 2

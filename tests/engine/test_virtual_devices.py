@@ -1,4 +1,4 @@
-"""--virtual_devices. test_exactness.py runs it for every task."""
+"""Virtual devices: by default for BatchNorm and a coupled loss, and with --virtual_devices."""
 
 import re
 
@@ -85,8 +85,10 @@ def test_a_stream_recomputed_layers_and_shards_keep_the_masks(tiny, tmp_path):
     assert [line["examples"] for line in sharded.steps] == [9, 9, 2, 9]
 
 
-def test_the_masks_differ_by_group_step_and_seed_and_have_the_rate_that_was_asked_for(tmp_path):
+@pytest.mark.parametrize("native", [False, True])
+def test_the_masks_differ_by_group_step_and_seed_and_have_the_rate_that_was_asked_for(tmp_path, native):
     def masks(name, *flags, **options):
+        flags += ("--native_dropout", native)
         run = train(
             tmp_path / name, "--task", own_task("Masks"), *FLAGS, "--batch_size", 8, *flags, **options
         )
@@ -107,7 +109,7 @@ def test_a_coupled_loss_is_the_same_in_training_and_in_evaluation(tmp_path):
     alone = train(tmp_path / "alone", *flags).ok()
     assert_same_run(train(tmp_path / "several", *flags, processes=3), alone)
     assert_same_predictions(evaluate(tmp_path / "again", "--model", alone.folder, processes=2).ok(), alone)
-    assert "the virtual devices fix a coupled loss" in alone.output and alone.metrics["loss"] > 0
+    assert "4 virtual devices for a coupled loss" in alone.output and alone.metrics["loss"] > 0
 
 
 @pytest.mark.parametrize(
@@ -128,3 +130,24 @@ def test_a_group_that_does_not_fit_is_not_split_and_a_resume_keeps_the_groups(ti
     run.refused("the 3 examples of one virtual device", "more --virtual_devices", "--gradient_checkpointing")
     train(tmp_path / "run", *flags).ok()
     train(tmp_path / "run", "--resume", "--virtual_devices", 2).refused("--virtual_devices was 4")
+
+
+def test_batch_norm_gets_one_for_every_32_examples_and_the_run_stores_the_number(tiny, tmp_path):
+    flags = [*tiny.job("pictures", 80), *EXACT, "--batch_size", 65, "--max_steps", 3]
+    alone = train(tmp_path / "alone", *flags).ok()
+    assert "3 virtual devices for BatchNorm" in alone.output and "Warning" not in alone.output
+    assert "virtual_devices: 3" in (alone.folder / "config.yaml").read_text()
+    assert_same_run(train(tmp_path / "given", *flags, "--virtual_devices", 3), alone)
+    assert train(tmp_path / "moved", *flags, processes=2, hooks=[faults.signal_in_step(1)]).status == 143
+    train(tmp_path / "moved", "--resume", "--virtual_devices", 2).refused("--virtual_devices was 3")
+    assert_same_run(train(tmp_path / "moved", *flags, "--resume", processes=3), alone)
+    refused = train(tmp_path / "small", *flags, "--max_micro_batch_size", 8)
+    refused.refused("--virtual_devices 3, the default for this model", "--virtual_devices 9")
+
+
+def test_a_coupled_loss_gets_one_in_all_and_idle_processes_are_named(tmp_path):
+    flags = ["--task", own_task("InBatchNegatives"), *EXACT, "--batch_size", 40, "--max_steps", 3]
+    alone, two = train(tmp_path / "alone", *flags).ok(), train(tmp_path / "two", *flags, processes=2)
+    assert_same_run(two, alone)
+    assert "1 virtual device; step 1 as micro-batches of 40" in alone.output and "idle" not in alone.output
+    assert "some are idle. To use them all, start a run with --virtual_devices 2" in two.output

@@ -53,6 +53,7 @@ EXACT = (
     "--report_to",
     "none",
 )
+DROPPING = (*EXACT, "--dropout", 0.2)
 
 # Large weights make the losses uneven, as a trained model's are. Otherwise a mean of means hardly shows.
 SHAPE = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "initializer_range": 0.3}

@@ -136,3 +136,23 @@ LatePython = late(lambda h: random.random())
 class Sampling(Sound):
     def predict(self, model, output, batch):
         return torch.multinomial(torch.ones(len(output), 1000), 1)[:, 0]
+
+
+class InLoad(Sound):
+    """As torchvision's transforms do, it ignores `rng`."""
+
+    def load(self, data, rng):
+        return data | {"value": data["value"] + torch.rand(()).item() + np.random.rand() + random.random()}
+
+
+class InCollate(Sound):
+    def collate(self, examples, length):
+        batch = super().collate(examples, length)
+        return batch | {"value": batch["value"] + torch.rand(len(examples))}
+
+
+class LateInCollate(InCollate):
+    """Only for a micro-batch that is larger than any that the start tries."""
+
+    def collate(self, examples, length):
+        return (InCollate if len(examples) > 8 else Sound).collate(self, examples, length)

@@ -156,8 +156,8 @@ class Masks(Vectors):
         return nn.ModuleList([nn.Linear(8, 1), nn.Dropout(0.9)])
 
     def forward(self, model, batch):
+        mask = model[1](torch.ones(len(batch["inputs"]), 10_000)) == 0
         if torch.is_grad_enabled():
-            mask = model[1](torch.ones(len(batch["inputs"]), 10_000)) == 0
             facts = f"mask {digest(mask.numpy())} drops {mask.float().mean()}, collate drew {batch['drawn']}"
             sys.stdout.write(f"{facts}\n")  # in one piece, since the processes share a file
         return model[0](batch["inputs"])

@@ -187,10 +187,10 @@ def compare(case: Case, folder: Path) -> tuple[list[float], Result]:
     return errors_of(run, expected), run
 
 
-def compare_with_dropout(case: Case, folder: Path) -> tuple[list[float], Result]:
+def compare_with_dropout(case: Case, folder: Path, *more: Any) -> tuple[list[float], Result]:
     """The step as planned, against one without fast paths and, if its draws are keyed, a row at a time."""
     save_model(case, folder / "model")
-    flags = [*job_of(case, folder), "--dropout", 0.1, "--max_new_tokens", 0]
+    flags = [*job_of(case, folder), "--dropout", 0.1, "--max_new_tokens", 0, *more]
     run = one_step(folder / "dropout", *flags)
     by_row = [] if "virtual device" in run.output else ["--max_micro_batch_size", 1]
     plain = one_step(folder / "plain", *flags, *by_row, "--fast_paths", "false")

@@ -165,7 +165,7 @@ class DatasetTask(Task):
 class DatasetExtensions(Extensions):
     task: DatasetTask
 
-    caches = False
+    caches, seeds_its_loading = False, True
     flags_to_read = sorted(OF_FILES)
 
     @property

@@ -87,6 +87,8 @@ class Extensions:
     """Whether a plain text file is one document. Its rows are then all its lines, with their line breaks."""
     longest_row: int | None = None
     """In characters. A longer row is refused before `encode` runs out of memory on it."""
+    seeds_its_loading = False
+    """Whether `load` seeds the global generators for each example, so that the engine needn't."""
     target_name = "target"
     """For the message about rows that have none."""
     count_targets: Callable[[dict[str, Any]], float] | None = None

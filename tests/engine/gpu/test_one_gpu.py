@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from tests.support.jobs import (
+    DROPPING,
     EXACT,
     JOBS,
     assert_same_predictions,
@@ -30,6 +31,17 @@ def test_every_task_matches_the_cpu(tiny, run, name):
     trained = run("gpu", *tiny.job(name), *SHORT)
     assert_same_run(trained, run("cpu", *tiny.job(name), *SHORT, on="cpu"))
     assert_same_predictions(run("again", "--model", trained.folder, script="eval"), trained)
+
+
+@pytest.mark.parametrize("name", ["classifier", "language-model", "adapters", "translation-example"])
+def test_dropout_matches_the_cpu_in_a_fused_kernel(tiny, run, device, name):
+    """With dropout on, against the CPU."""
+    flags = [*tiny.job(name), *SHORT, *DROPPING]
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        trained = run("gpu", *flags)
+    assert_same_run(trained, run("cpu", *flags, on="cpu"))
+    assert "keyed by example" in trained.output
+    assert device == "cpu" or any("efficient_attention_backward" in event.name for event in profile.events())
 
 
 @pytest.mark.parametrize("name", ["classifier", "language-model", "adapters"])

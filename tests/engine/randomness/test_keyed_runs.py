@@ -67,6 +67,7 @@ def test_fsdps_own_activation_checkpointing_keeps_the_masks(tiny, tmp_path):
         ("FromNumpy", "of this kind; 2 virtual devices for unkeyed random numbers"),
         ("OneByOne", "of this kind; 2 virtual devices for unkeyed random numbers"),
         ("UnkeyedAtRest", "of this kind; 2 virtual devices for unkeyed random numbers"),
+        ("InCollate", "of this kind; 2 virtual devices for unkeyed random numbers"),
         ("Mixup", "1 virtual device for unkeyed random numbers and a coupled loss"),
         ("MixupBehindACoin", "keyed by example; 1 virtual device for a coupled loss"),
     ],
@@ -83,6 +84,16 @@ def test_a_draw_that_the_start_didnt_see_stops_the_run_with_a_flag_that_settles_
     train(tmp_path / "run", *noisy(name), "--save_steps", 1).refused("Step 2 drew", "--virtual_devices 2")
     resumed = train(tmp_path / "run", "--resume", "--virtual_devices", 2, processes=2)
     assert_same_run(resumed, train(tmp_path / "whole", *noisy(name), "--virtual_devices", 2).ok())
+
+
+def test_a_late_draw_in_a_loader_worker_stops_the_run_too(tmp_path):
+    train(tmp_path, *noisy("LateInCollate"), "--dataloader_num_workers", 1).refused("Step 1 drew")
+
+
+def test_load_may_draw_from_the_global_generators(tmp_path):
+    alone = train(tmp_path / "alone", *noisy("InLoad"))
+    assert "virtual" not in result(alone)
+    assert_same_run(train(tmp_path / "two", *noisy("InLoad"), processes=2), alone)
 
 
 def test_sampled_predictions_are_the_same_on_any_processes(tmp_path):

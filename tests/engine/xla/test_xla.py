@@ -16,11 +16,13 @@ from tests.support.checkout import edited_checkout
 from tests.support.jobs import (
     AROUND_BERT,
     BUILT_IN,
+    DROPPING,
     EXACT,
     assert_same_predictions,
     assert_same_run,
     assert_same_steps,
     needs,
+    own_task,
     write_rows,
 )
 from tests.support.launch import ROOT, Result, finish, launcher, popen, shell, train, wait_until
@@ -30,7 +32,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 ON_XLA = {"USE_TORCH_XLA": "1", "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
-SHORT = (*EXACT, "--batch_size", 5, "--max_steps", 4)
+SHORT = (*DROPPING, "--batch_size", 5, "--max_steps", 4)
 
 
 def on_xla(folder, jobs, replicas=1, launch=()):
@@ -83,8 +85,6 @@ def test_200_steps_of_uneven_text_take_few_compiles_and_checkpoints_move_both_wa
     ]
     moving = [
         *tiny.job("language-model"),
-        "--dropout",
-        0,
         "--learning_rate",
         0.01,
         "--logging_steps",
@@ -153,19 +153,28 @@ def test_two_replicas_stay_equal_after_a_skipped_step(tiny, tmp_path):
     torch.testing.assert_close(run.weights, alone.weights, atol=1e-5, rtol=0)
 
 
-def test_virtual_devices_give_the_same_run_on_one_replica_and_on_three(tiny, tmp_path):
-    flags = [*EXACT, "--dropout", 0.2, "--virtual_devices", 4, "--batch_size", 9, "--max_steps", 3]
-    jobs = {name: ["train", *tiny.job(name), *flags] for name in ("language-model", "pictures")}
-    jobs["pictures"] += ["--batch_size", 10, "--pictures", 26]
-    jobs["unpadded"] = ["train", "--task", f"{ROOT}/tests/support/broken.py:NoMask", *SHORT, "--max_steps", 1]
+def test_batch_norm_a_coupled_loss_and_noise_match_the_cpu_on_one_replica_and_on_three(tiny, tmp_path):
+    """The last batch of an epoch is short, and no dummy example may fill it."""
+    flags = [*EXACT, "--batch_size", 10, "--max_steps", 4]
+    jobs = {
+        "pictures": [*tiny.job("pictures", 25), *flags, "--virtual_devices", 2],
+        "coupled": ["--task", own_task("InBatchNegatives"), *flags, "--batch_size", 25],
+        "noisy": ["--task", f"{ROOT}/tests/support/noisy.py:Diffusion", *flags],
+        "padded": ["--task", f"{ROOT}/tests/support/broken.py:Normed", *flags, "--max_steps", 2],
+        "unpadded": ["--task", f"{ROOT}/tests/support/broken.py:NoMask", *SHORT, "--max_steps", 1],
+    }
     (tmp_path / "three").mkdir()
-    one, three = on_xla(tmp_path, jobs), on_xla(tmp_path / "three", jobs, replicas=3)
-    for name in jobs:
-        assert_same_run(three[name], one[name])
-    assert_same_run(one["unpadded"], train(tmp_path / "cpu", *jobs["unpadded"][1:]).ok())
-    assert "dummy examples, which enter BatchNorm's statistics" in one["pictures"].output
-    plain = train(tmp_path / "plain", *jobs["language-model"][1:], "--dropout", 0).ok()
-    assert one["language-model"].steps[0]["loss"] != pytest.approx(plain.steps[0]["loss"], rel=1e-3)
+    listed = {name: ["train", *flags] for name, flags in jobs.items()}
+    one, three = on_xla(tmp_path, listed), on_xla(tmp_path / "three", listed, replicas=3)
+    for name, flags in jobs.items():
+        on_cpu = train(tmp_path / f"cpu-{name}", *flags).ok()
+        assert_same_run(one[name], on_cpu)
+        assert_same_run(three[name], on_cpu)
+
+
+def test_a_late_draw_on_the_device_stops_the_run(tmp_path):
+    flags = ["--task", f"{ROOT}/tests/support/noisy.py:LateTorch", *SHORT, "--output_dir", tmp_path]
+    shell(sys.executable, "train.py", *flags, env=ON_XLA).refused("Step 2 drew", "--virtual_devices 1")
 
 
 def test_packed_shapes_with_filler_match_the_plain_path_on_the_cpu(tiny, tmp_path):
@@ -173,7 +182,7 @@ def test_packed_shapes_with_filler_match_the_plain_path_on_the_cpu(tiny, tmp_pat
         {"text": "sun rain " * (25 if n % 9 == 0 else 1 + n % 4), "label": "ab"[n % 2]} for n in range(43)
     ]
     data = write_rows(tmp_path / "rows.jsonl", rows)
-    flags = [*EXACT, "--train_data", data, "--eval_data", data, "--batch_size", 17, "--max_steps", 3]
+    flags = [*DROPPING, "--train_data", data, "--eval_data", data, "--batch_size", 17, "--max_steps", 3]
     names = {"language-model", "text-classification"} & {"language-model", *BUILT_IN}
     jobs = {name: [*tiny.job(name), *flags] for name in names}
     runs = on_xla(tmp_path, {name: ["train", *job] for name, job in jobs.items()}, replicas=2)

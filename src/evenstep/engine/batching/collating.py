@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 from evenstep.cli.task_classes import task_class
 from evenstep.config import Config
 from evenstep.engine.data.cache import pickled
+from evenstep.engine.randomness.generators import HostState
 from evenstep.lib.errors import UserError
 from evenstep.lib.extensions import FastPaths, extensions_of, overrides
 from evenstep.lib.host import usable_cores
@@ -31,6 +32,10 @@ STUCK_WORKER = (
     "A loader worker made no batch within --ddp_timeout. Raise that, or set --dataloader_num_workers 0. The "
     "last checkpoint, if there is one, stands."
 )
+
+
+Planned = tuple[Data, list[int], bool]
+"""An example, the key of its random numbers in `load`, and whether it is trained on."""
 
 
 class MicroBatch(NamedTuple):
@@ -52,9 +57,12 @@ class MicroBatch(NamedTuple):
     targets: Sequence[float] = ()
     """Each member's, where the task counts them only as it loads them."""
 
+    collate_drew: bool = False
+    """Whether `collate` drew random numbers, which then depend on who shares the micro-batch."""
+
     @property
     def virtual_device(self) -> int:
-        """With --virtual_devices. Device i begins with example i."""
+        """With virtual devices. Device i begins with example i."""
         return self.members[0] if self.members else 0
 
     @property
@@ -70,6 +78,7 @@ class Collator(Dataset):
     fast_paths: FastPaths
     task_name: str
     """The value of --task."""
+    native_dropout: bool = False
 
     def ahead(self, plans: Iterable[list[MicroBatch]], workers: int, pin: bool, timeout: int) -> Generator:
         loader = DataLoader(
@@ -111,19 +120,21 @@ class Collator(Dataset):
         except StopIteration as error:
             raise RuntimeError("The task raised StopIteration, which is not the end of the data.") from error
 
-    def collate(self, micro: MicroBatch, examples: list[tuple[Data, Any]], shape: Shape | None) -> MicroBatch:
-        """In training, an example comes with the key of its random numbers: seed, epoch and id."""
-        if key := examples[0][1]:
-            seed_host(key)
-        augments = key and overrides(self.task, "load")
-        loaded = [
-            self.task.load(data, np.random.default_rng(k) if augments else None) for data, k in examples
-        ]
-        if count_targets := extensions_of(self.task).count_targets:
-            micro = micro._replace(targets=list(map(count_targets, loaded)))
+    def collate(self, micro: MicroBatch, examples: list[Planned], shape: Shape | None) -> MicroBatch:
+        extensions, loads = extensions_of(self.task), overrides(self.task, "load")
+        seeds_each = loads and not (self.native_dropout or extensions.seeds_its_loading)
+        loaded: list[Data] = []
+        for data, key, training in examples:
+            if seeds_each or not loaded:  # for code that draws from the global generators
+                seed_host(key)
+            loaded.append(self.task.load(data, np.random.default_rng(key) if loads and training else None))
+        if extensions.count_targets:
+            micro = micro._replace(targets=list(map(extensions.count_targets, loaded)))
         # A dummy example is a copy of a real one, so that a task never has to tell the difference.
         filled = loaded + loaded[-1:] * (len(micro.ids) - len(loaded))
+        host = HostState() if overrides(self.task, "collate") else None
         inputs = self.task.collate(filled, shape.length if shape else None)
+        micro = micro._replace(collate_drew=bool(host and host.has_changed()))
         inputs = self.fast_paths.complete(inputs, shape, len(micro.members) if shape else None)
         return micro._replace(inputs=inputs, tokens=self.fast_paths.packed_size(inputs) or micro.tokens)
 

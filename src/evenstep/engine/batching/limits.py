@@ -22,12 +22,14 @@ def tokens_on_a_cpu(module: TaskModule, config: Config, longest: int, training: 
     return min(2048, max(512, 4 * longest))
 
 
-def tokens_that_fit(model: nn.Module, longest: int, backend: Backend, training: bool) -> float:
+def tokens_that_fit(
+    model: nn.Module, longest: int, backend: Backend, training: bool, drops_scores: bool = False
+) -> float:
     accelerator = backend.accelerator
     memory = 0.9 * min(from_everyone(accelerator, backend.memory()))  # the least, so that all plan alike
     memory -= state_bytes(model, training) / (accelerator.num_processes if backend.sharded else 1)
-    # CUDA's attention seldom holds a score for each pair of tokens. Where it does, only DDP can retry.
-    pairs = 0 if accelerator.device.type == "cuda" and not backend.lockstep else longest
+    # Without dropout, CUDA's attention seldom holds a number for each pair of tokens, and DDP can retry.
+    pairs = 0 if accelerator.device.type == "cuda" and not (backend.lockstep or drops_scores) else longest
     return min(MAX_TOKENS, max(1, memory // token_bytes(model, pairs, training)))
 
 

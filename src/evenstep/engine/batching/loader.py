@@ -123,7 +123,7 @@ class LocalBatch:
         keys = keys_for(config.seed, self.step if loader.training else None, micro.ids) if draws else None
         with loader.keying.micro_batch(keys):
             yield
-        if is_fixed or not loader.keying.escaped:
+        if is_fixed or not (loader.keying.escaped or micro.collate_drew):
             return
         if loader.training:
             flag = f"--virtual_devices {for_unkeyed_draws(loader.module, config, loader.split)}"
@@ -171,7 +171,7 @@ class Loader:
     ) -> None:
         self.module, self.config, self.split, self.training = module, config, split, training
         self.backend, self.accelerator = backend, backend.accelerator
-        self.collator = Collator(module.task, module.fast_paths, config.task)
+        self.collator = Collator(module.task, module.fast_paths, config.task, config.native_dropout)
         self.dependence = module.dependence[training]
         self.keying = Keying(Draws(self.dependence.layout, module.fast_paths), backend.random_state)
         self.planner = make_planner(module, config, split, backend, training)
@@ -257,8 +257,8 @@ class Loader:
         seed, lengths, planned = self.config.seed, batch.examples.lengths, []
         for part in parts:
             chosen = part.members or [int(lengths.argmin())]
-            keys = [None if batch.epoch is None else [seed, batch.epoch, int(n)] for n in batch.ids[chosen]]
-            examples = [(batch.examples.data[index], key) for index, key in zip(chosen, keys)]
+            keys = [[seed, batch.epoch or 0, int(number)] for number in batch.ids[chosen]]
+            examples = [(batch.examples.data[index], key, self.training) for index, key in zip(chosen, keys)]
             ids = batch.ids[part.members].tolist() + [-1] * (part.size - len(part.members))
             tokens = part.shape.tokens if part.shape else self.planner.tokens(lengths[chosen].tolist())
             planned.append(MicroBatch((examples, part.shape), ids, part.members, tokens))

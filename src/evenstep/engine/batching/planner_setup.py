@@ -14,6 +14,7 @@ from evenstep.engine.data.splits import Split
 from evenstep.engine.distributed.backend import Backend
 from evenstep.engine.model.module import TaskModule
 from evenstep.engine.model.virtual_devices import virtual_devices
+from evenstep.engine.randomness.draws import ATTENTION
 from evenstep.lib.extensions import extensions_of
 from evenstep.lib.shapes import Shape
 
@@ -44,7 +45,8 @@ def make_planner(
         attended = longest * (
             PACKED_LENGTH if backend.fixed_shapes and module.fast_paths.packs and training else 1
         )
-        max_tokens = limits.tokens_that_fit(module, attended, backend, training)
+        drops_scores = any(site.kind == ATTENTION for site in found.layout.axes)
+        max_tokens = limits.tokens_that_fit(module, attended, backend, training, drops_scores)
     planner = Planner(
         processes,
         overhead=micro_batch_overhead(device, *limits.count_weights(module)),

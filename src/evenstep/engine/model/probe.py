@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from evenstep.engine.model.module import TaskModule
 from evenstep.engine.randomness.draws import Draws, Layout, Shape, Site
-from evenstep.engine.randomness.generators import device_state, same_numbers
+from evenstep.engine.randomness.generators import HostState, device_state, same_numbers
 from evenstep.engine.randomness.hashing import keys_for
 from evenstep.engine.randomness.keying import Keying
 from evenstep.engine.randomness.stand_ins import INTEGER
@@ -82,15 +82,16 @@ class Probe:
         module, device = self.module, next(self.module.parameters()).device
         keying, draws.coin = Keying(draws, partial(device_state, device)), self.coin
         with same_numbers(device), computing_in_float32(module), keying.following(module.model):
-            # A task may change what it is given.
-            batch = module.task.collate([deepcopy(self.examples[index]) for index in chosen], length)
+            examples = [deepcopy(self.examples[index]) for index in chosen]  # a task may change them
+            host, batch = HostState(), module.task.collate(examples, length)
+            drew = host.has_changed()
             batch = send_to_device(module.fast_paths.complete(batch), device)
             with keying.micro_batch(keys_for(0, 0, chosen)):
                 output, losses = module.run(batch, len(chosen))
         total = (losses[MODEL_AUX] if self.only_model_aux else task_loss(losses)).cpu()
         classifies = isinstance(output, Tensor) and output.ndim == 2 and len(output) == len(chosen)
         logits = output.float().cpu() if classifies else [None] * len(chosen)
-        return [Score(*pair, keying.escaped) for pair in zip(total, logits)]
+        return [Score(*pair, drew or keying.escaped) for pair in zip(total, logits)]
 
     def agree(self, first: list[Score], second: list[Score]) -> bool:
         pairs = [pair for one, other in zip(first, second) for pair in zip(one[:2], other[:2])]

@@ -21,16 +21,25 @@ def device_state(device: torch.device) -> Any:
     return device.type != "cpu" and torch.get_device_module(device).get_rng_state(device).numpy().tobytes()
 
 
+class HostState:
+    """Of the host's generators, to tell later whether anything has drawn from them."""
+
+    def __init__(self) -> None:
+        self.of_torch, self.others = torch.get_rng_state(), python_and_numpy_state()
+
+    def has_changed(self, tickets: int = 0) -> bool:
+        """By more than this many integers from torch."""
+        expected = self.of_torch
+        if tickets:
+            replayed = torch.Generator().set_state(expected)
+            torch.empty(tickets, dtype=torch.int64, device="cpu").random_(generator=replayed)
+            expected = replayed.get_state()
+        return not torch.equal(expected, torch.get_rng_state()) or self.others != python_and_numpy_state()
+
+
 def python_and_numpy_state() -> tuple:
     _, words, *position = np.random.get_state()
     return random.getstate(), np.asarray(words).tobytes(), position
-
-
-def torch_drew_only(tickets: int, since: torch.Tensor) -> bool:
-    """Whether torch's host generator has given nothing else since it had this state."""
-    replayed = torch.Generator().set_state(since)
-    torch.empty(tickets, dtype=torch.int64, device="cpu").random_(generator=replayed)
-    return torch.equal(replayed.get_state(), torch.get_rng_state())
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from evenstep.engine.randomness.draws import Draws, NotKeyed
-from evenstep.engine.randomness.generators import python_and_numpy_state, torch_drew_only
+from evenstep.engine.randomness.generators import HostState
 from evenstep.engine.randomness.hashing import name_key
 from evenstep.engine.randomness.stand_ins import STAND_INS
 
@@ -26,32 +26,22 @@ class Keying(TorchFunctionMode):
     def following(self, model: nn.Module, names: Collection[str] | None = None) -> Iterator[None]:
         """Within it, `draws` knows which of these modules is running. Unset: of all."""
         running = self.draws.running = [("", name_key(""))]
-
-        def enter(place: tuple[str, int], module: nn.Module, args: Any) -> None:
-            running.append(place)
-
-        def leave(module: nn.Module, args: Any, output: Any) -> None:
-            running.pop()
-
         with ExitStack() as hooks:
             for name, part in model.named_modules(prefix="model"):
                 if names is None or name in names:
-                    hooks.enter_context(
-                        part.register_forward_pre_hook(partial(enter, (name, name_key(name))))
-                    )
-                    hooks.enter_context(part.register_forward_hook(leave, always_call=True))
+                    entering = partial(enter, running, (name, name_key(name)))
+                    hooks.enter_context(part.register_forward_pre_hook(entering))
+                    hooks.enter_context(part.register_forward_hook(partial(leave, running), always_call=True))
             yield
 
     @contextmanager
     def micro_batch(self, keys: Tensor | None) -> Iterator[None]:
         """Around the forward and the backward pass. Without keys, it only watches the generators."""
         self.draws.begin(torch.empty(2) if keys is None else keys)
-        self.escaped, of_torch = False, torch.get_rng_state()
-        others = python_and_numpy_state(), self.device_state()
+        self.escaped, host, device = False, HostState(), self.device_state()
         with nullcontext() if keys is None else self:
             yield
-        self.escaped |= others != (python_and_numpy_state(), self.device_state())
-        self.escaped |= not torch_drew_only(len(self.draws.by_ticket), since=of_torch)
+        self.escaped |= host.has_changed(len(self.draws.by_ticket)) or device != self.device_state()
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -74,3 +64,11 @@ class Keying(TorchFunctionMode):
         with self:
             torch.autograd.backward([edge], [gradient], **options)
         self.draws.in_backward = False
+
+
+def enter(running: list, place: tuple[str, int], module: nn.Module, args: Any) -> None:
+    running.append(place)
+
+
+def leave(running: list, module: nn.Module, args: Any, output: Any) -> None:
+    running.pop()

@@ -17,20 +17,12 @@ INTEGER = "integer"
 
 
 def dropout(
-    draws: Draws, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
-) -> Tensor:
-    return drop_planes(0, draws, input, p, training, inplace)
-
-
-def drop_planes(
-    planes: int, draws: Draws, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+    draws: Draws, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False, planes: int = 0
 ) -> Tensor:
     """The last `planes` axes share a draw, so that whole channels are dropped."""
-    if not (training and p):
-        return input
-    if p == 1:
-        return input.mul_(0) if inplace else input * 0
-    own = max(input.ndim - planes, 2 if planes == 2 else 0)  # dropout2d takes any first two axes for (N, C)
+    if not (training and 0 < p < 1):  # nothing is drawn
+        return functional.dropout(input, p, training, inplace)
+    own = 2 if planes == 2 else input.ndim - planes  # dropout2d takes any first two axes for the channels
     shape = *input.shape[:own], *[1] * (input.ndim - own)
     dropped = input * kept(draws.bits("dropout", shape, input.device), p) * (1 / (1 - p))
     return input.copy_(dropped) if inplace else dropped
@@ -79,9 +71,9 @@ def filled(
 
 STAND_INS: dict[Callable, Callable] = {
     functional.dropout: dropout,
-    functional.dropout1d: partial(drop_planes, 1),
-    functional.dropout2d: partial(drop_planes, 2),
-    functional.dropout3d: partial(drop_planes, 3),
+    functional.dropout1d: partial(dropout, planes=1),
+    functional.dropout2d: partial(dropout, planes=2),
+    functional.dropout3d: partial(dropout, planes=3),
     torch.dropout: lambda draws, input, p, train: dropout(draws, input, p, train),
     functional.scaled_dot_product_attention: attend,
     functional.multi_head_attention_forward: multi_head_attention,
