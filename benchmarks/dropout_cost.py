@@ -7,7 +7,7 @@ FOLDER is as for benchmarks.speed. A GPU's host pays for each operation, so they
 
 import argparse
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ class Counting(TorchDispatchMode):
 
     count = 0
 
-    def __torch_dispatch__(self, func: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         self.count += not func.is_view
         return func(*args, **kwargs or {})
 

@@ -7,11 +7,11 @@ from collections import Counter
 import pytest
 
 from tests.support import faults
-from tests.support.jobs import EXACT, JOBS, assert_same_predictions, assert_same_run, write_rows
+from tests.support.jobs import DROPPING, JOBS, assert_same_predictions, assert_same_run, write_rows
 from tests.support.launch import evaluate, train
 
 PRETEND = faults.on_pretend_device()
-SHORT = (*EXACT, "--batch_size", 5, "--max_steps", 3, "--max_micro_batch_size", 2)
+SHORT = (*DROPPING, "--batch_size", 5, "--max_steps", 3, "--max_micro_batch_size", 2)
 
 
 @pytest.mark.parametrize("name", JOBS)
@@ -42,7 +42,7 @@ def test_a_tensor_that_is_left_on_the_host_fails_there_and_not_on_the_cpu(tiny, 
 
 
 def test_recomputed_layers_draw_the_same_dropout_also_on_mps_with_an_old_torch(tiny, tmp_path):
-    flags = [*tiny.job("language-model"), *SHORT, "--dropout", 0.3]
+    flags = [*tiny.job("language-model"), *SHORT, "--native_dropout"]
     hooks = [PRETEND, faults.like_mps_before_torch_2_13()]
     recomputed = train(tmp_path / "a", *flags, "--gradient_checkpointing", hooks=hooks)
     assert_same_run(recomputed, train(tmp_path / "b", *flags, hooks=hooks).ok())

@@ -59,12 +59,10 @@ def test_stopped_anywhere_and_resumed_the_weights_are_identical(flags, unbroken,
     run = train(tmp_path / "run", "--resume", processes=processes)
     assert_identical_weights(run, reference)
     assert [line["loss"] for line in run.steps] == [line["loss"] for line in reference.steps]
-    if processes == 3:  # the masks differ by layout, which shows that dropout was on
-        assert run.steps[0]["loss"] != pytest.approx(unbroken.steps[0]["loss"], rel=1e-4)
+    assert "keyed by example" in run.output  # so dropout was on
 
 
 def test_resumed_on_2_then_3_then_1_processes_the_losses_are_the_same(flags, tmp_path):
-    flags = [*flags, "--dropout", 0]
     stop(tmp_path / "run", flags, 3, processes=2)
     stop(tmp_path / "run", flags, 7, processes=3)
     run = train(tmp_path / "run", *flags).ok()

@@ -6,7 +6,7 @@ use any of these names for something else.
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -44,6 +44,9 @@ class PackedTokens:
     hashed: dict = field(default_factory=dict)
     """What the engine has computed from them."""
 
+    running: ClassVar["PackedTokens | None"] = None
+    """While a model's layers run on packed sequences."""
+
 
 @dataclass
 class FastPaths:
@@ -63,10 +66,6 @@ class FastPaths:
 
     def packed_size(self, batch: Any) -> int | None:
         """The positions computed for a batch, if it is packed."""
-        return None
-
-    def packed_tokens(self) -> PackedTokens | None:
-        """While the model's layers run on packed sequences."""
         return None
 
 

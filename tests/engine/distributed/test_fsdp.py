@@ -98,6 +98,7 @@ def test_bf16_computes_what_it_does_under_ddp(tiny, tmp_path, name):
             Image.fromarray(pixels).save(tmp_path / "images" / "ab"[n < 3] / f"{n}.png")
         flags = ["--task", needs("image-classification"), "--model", tiny.model("resnet"), "--image_size", 64]
         flags += ["--train_data", tmp_path / "images", "--eval_data", tmp_path / "images"]
+        flags += ["--virtual_devices", 4]
     else:
         flags = tiny.job(name, rows=16)
     # A row at a time, since bf16 rounds each micro-batch's gradient.

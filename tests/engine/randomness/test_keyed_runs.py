@@ -43,6 +43,13 @@ def test_noise_is_the_same_on_any_processes_after_a_resume_and_each_time_it_is_s
     assert other.metrics["loss"] != pytest.approx(same.metrics["loss"], rel=1e-3)
 
 
+def test_an_example_of_several_texts_is_keyed_and_packed(tiny, tmp_path):
+    flags = [*tiny.job("sentence-embedding"), *FLAGS, "--batch_size", 3, "--max_steps", 2]
+    packed = train(tmp_path / "packed", *flags)
+    assert result(packed) == KEYED and "packed without padding" in packed.output
+    assert_same_run(train(tmp_path / "padded", *flags, "--fast_paths", "false"), packed)
+
+
 def test_a_models_own_gradient_checkpointing_draws_the_same_again(tmp_path):
     kept = train(tmp_path / "kept", *noisy("NotRecomputed")).ok()
     for name in ("Recomputed", "Reentrant"):

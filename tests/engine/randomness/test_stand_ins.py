@@ -15,7 +15,6 @@ from evenstep.engine.randomness import attention
 from evenstep.engine.randomness.draws import Draws, Layout, Site
 from evenstep.engine.randomness.hashing import keys_for, mix
 from evenstep.engine.randomness.keying import Keying
-from evenstep.lib.extensions import FastPaths
 
 KINDS = ("dropout", "attention", "uniform", "normal", "integer")
 RATE = 0.1
@@ -26,7 +25,7 @@ def keyed(ids, model=None, seed=0, step=0):
     model = model or nn.Identity()
     names = ["", *(name for name, _ in model.named_modules(prefix="model"))]
     layout = Layout({Site(*site): 0 for site in itertools.product(names, KINDS, range(1, 6))})
-    keying = Keying(Draws(layout, FastPaths()), lambda: None)
+    keying = Keying(Draws(layout), lambda: None)
     with keying.following(model), keying.micro_batch(keys_for(seed, step, ids)):
         yield
     assert not keying.escaped

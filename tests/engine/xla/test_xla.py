@@ -31,7 +31,7 @@ pytestmark = pytest.mark.skipif(
     not importlib.util.find_spec("torch_xla"), reason="needs torch_xla: make test-xla"
 )
 
-ON_XLA = {"USE_TORCH_XLA": "1", "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+ON_XLA = {"USE_TORCH_XLA": "1", "PYTHONPATH": f"{ROOT}:{ROOT}/src", "OMP_NUM_THREADS": "1"}
 SHORT = (*DROPPING, "--batch_size", 5, "--max_steps", 4)
 
 

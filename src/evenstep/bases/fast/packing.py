@@ -68,7 +68,6 @@ class Packing:
     varlen: bool = False
     head_sizes: set[int] = field(default_factory=set)
     """Those that attention.py has met. If none, the model's attention is its own, and reads the mask."""
-    running: PackedTokens | None = None
 
     def indices(self, lengths: list[int], padded: int) -> dict[str, Any]:
         """The `places` of a batch, for `run`."""
@@ -89,23 +88,24 @@ class Packing:
         packed = {name: value.flatten()[take] for name, value in inputs.items() if name != "attention_mask"}
         visible = owner[:, None, :, None] == owner[:, None, None, :]
         visible = visible.tril() if self.causal else visible
-        self.running = tokens = PackedTokens(owner, take % put.shape[1], len(put))
+        tokens = PackedTokens(owner, take % put.shape[1], len(put))
         if "spans" in places:
             settings: Any = {"causal": self.causal, "varlen": self.varlen, "head_sizes": self.head_sizes}
             visible.spans = Spans(**places["spans"], **settings, tokens=tokens)
 
         def unpack(module: nn.Module, args: Any, output: Any) -> Any:
-            self.running = None
+            PackedTokens.running = None
             hidden = output.last_hidden_state.flatten(0, 1)
             output.last_hidden_state = hidden.index_select(0, put.flatten()).unflatten(0, put.shape)
             return output
 
         positions = tokens.positions + self.first_position
         try:
+            PackedTokens.running = tokens
             with stack_of(model).register_forward_hook(unpack):
                 return model(**packed, attention_mask=visible, position_ids=positions, **kwargs)
         finally:
-            self.running = None
+            PackedTokens.running = None
 
 
 def probe_packing(model: Any, longest: int, *, causal: bool, on_cpu: bool) -> Packing:

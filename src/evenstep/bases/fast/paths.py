@@ -21,7 +21,7 @@ from evenstep.bases.fast.lm_head import (
 from evenstep.bases.fast.packing import Packing, indices_in_shape, probe_packing
 from evenstep.bases.fast.probing import SHORT, Unfit, trying
 from evenstep.bases.lora import without_adapters
-from evenstep.lib.extensions import PACKING, Conditions, FastPaths, PackedTokens
+from evenstep.lib.extensions import PACKING, Conditions, FastPaths
 from evenstep.lib.shapes import Shape
 from evenstep.task import Batch
 
@@ -51,9 +51,6 @@ class TextPaths(FastPaths):
 
     def packed_size(self, batch: Batch) -> int | None:
         return batch["packed"]["take"].numel() if "packed" in batch else None
-
-    def packed_tokens(self) -> PackedTokens | None:
-        return self.packing.running if self.packing else None
 
     def skipping_tokens(self, model: nn.Module, batch: Batch) -> AbstractContextManager:
         """In it, a classifier's last layer computes only each example's first token."""

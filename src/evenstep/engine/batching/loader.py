@@ -173,7 +173,7 @@ class Loader:
         self.backend, self.accelerator = backend, backend.accelerator
         self.collator = Collator(module.task, module.fast_paths, config.task, config.native_dropout)
         self.dependence = module.dependence[training]
-        self.keying = Keying(Draws(self.dependence.layout, module.fast_paths), backend.random_state)
+        self.keying = Keying(Draws(self.dependence.layout), backend.random_state)
         self.planner = make_planner(module, config, split, backend, training)
         # The same on all processes: it sets how far ahead they plan, and so with which measured speeds.
         self.workers = min(

@@ -122,15 +122,15 @@ def compare_alone_and_batched(probe: Probe, length: int | None, longest: int, fo
     paths, everyone = probe.module.fast_paths, range(len(probe.examples))
     last = [everyone[-1]]
     alone = [probe.score([index])[0] for index in everyone]
-    together = probe.score(everyone, length)
+    escaped = any(score.escaped for score in alone)
+    together = replace(probe, may_pack=True).score(everyone, length)
     if paths.packs and not probe.agree(together, alone):
-        stop_packing(paths, "it changes the results of long rows")
         packed, together = together, probe.score(everyone, length)
-        if probe.agree(packed, together):  # packing wasn't the cause
-            paths.outcomes[PACKING] = None
-    if escaped := any(score.escaped for score in (*alone, *together)):
+        if not probe.agree(packed, together):
+            stop_packing(paths, "it changes the results of long rows")
+    if escaped or together[0].escaped:
         stop_packing(paths, "it would change the model's random numbers")
-        found.unkeyed = True
+        escaped = found.unkeyed = True
     elif probe.agree(together, alone):
         return
     if not probe.agree(probe.score_after([0], last), alone[-1:]):

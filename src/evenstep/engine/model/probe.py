@@ -1,7 +1,7 @@
 """Scores a few examples in any company and leaves no trace. It also finds where their random numbers lie."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,7 +17,7 @@ from evenstep.engine.randomness.generators import HostState, device_state, same_
 from evenstep.engine.randomness.hashing import keys_for
 from evenstep.engine.randomness.keying import Keying
 from evenstep.engine.randomness.stand_ins import INTEGER
-from evenstep.lib.extensions import MODEL_AUX
+from evenstep.lib.extensions import MODEL_AUX, PACKING, FastPaths
 from evenstep.lib.probing import computing_in_float32, left_as_found
 from evenstep.task import Data
 
@@ -66,16 +66,17 @@ class Probe:
     rounding: float
     layout: Layout = field(default_factory=Layout)
     coin: float = HEADS
+    may_pack: bool = False
     only_model_aux: bool = False
 
     def score(self, chosen: Sequence[int], length: int | None = None) -> list[Score]:
         with left_as_found(self.module):
-            return self.run(chosen, length, ProbedDraws(self.layout, self.module.fast_paths))
+            return self.run(chosen, length, ProbedDraws(self.layout))
 
     def score_after(self, earlier: Sequence[int], chosen: Sequence[int]) -> list[Score]:
         """With whatever an earlier micro-batch has left in the model."""
         with left_as_found(self.module):
-            self.run(earlier, None, draws := ProbedDraws(self.layout, self.module.fast_paths))
+            self.run(earlier, None, draws := ProbedDraws(self.layout))
             return self.run(chosen, None, draws)
 
     def run(self, chosen: Sequence[int], length: int | None, draws: ProbedDraws) -> list[Score]:
@@ -83,7 +84,9 @@ class Probe:
         keying, draws.coin = Keying(draws, partial(device_state, device)), self.coin
         with same_numbers(device), computing_in_float32(module), keying.following(module.model):
             examples = [deepcopy(self.examples[index]) for index in chosen]  # a task may change them
-            host, batch = HostState(), module.task.collate(examples, length)
+            host = HostState()
+            with nullcontext() if self.may_pack else without_packing(module.fast_paths):
+                batch = module.task.collate(examples, length)
             drew = host.has_changed()
             batch = send_to_device(module.fast_paths.complete(batch), device)
             with keying.micro_batch(keys_for(0, 0, chosen)):
@@ -103,7 +106,7 @@ class Probe:
 
     def draws_of(self, copies: int) -> tuple[list[tuple[Site, Shape]], bool]:
         """For copies of the shortest example, and whether any other draw escaped."""
-        draws = ProbedDraws(Layout(), self.module.fast_paths)
+        draws = ProbedDraws(Layout())
         draws.seen = []
         with left_as_found(self.module):
             return draws.seen, self.run([0] * copies, None, draws)[0].escaped
@@ -122,6 +125,15 @@ class Probe:
                 found.setdefault(site, []).extend((grown or [None]) if is_plain else [0, None])
             self.layout.axes = {site: axes[0] for site, axes in found.items() if len(set(axes)) == 1}
         return bool(two) or escaped
+
+
+@contextmanager
+def without_packing(paths: FastPaths) -> Iterator[None]:
+    outcomes, paths.outcomes = paths.outcomes, {PACKING: "not now"}
+    try:
+        yield
+    finally:
+        paths.outcomes = outcomes
 
 
 @contextmanager

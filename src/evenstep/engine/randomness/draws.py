@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from evenstep.engine.randomness.hashing import fractions, mix, place_key, stride
-from evenstep.lib.extensions import FastPaths, PackedTokens
+from evenstep.lib.extensions import PackedTokens
 
 Shape = tuple[int, ...]
 ATTENTION = "attention"  # the kind of a draw for (examples, heads, queries, keys)
@@ -37,8 +37,8 @@ class NotKeyed(Exception):
 
 
 class Draws:
-    def __init__(self, layout: Layout, fast_paths: FastPaths) -> None:
-        self.layout, self.fast_paths = layout, fast_paths
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
         self.running: list[tuple[str, int]] = []  # modules, each with its name's key
 
     def begin(self, keys: Tensor) -> None:
@@ -73,7 +73,7 @@ class Draws:
 
     def factors(self, kind: str, shape: Shape, device: torch.device) -> tuple[Tensor, Tensor] | None:
         """The hashes of the rows and of the columns. None for a draw that the layout doesn't cover."""
-        site, packed = self.site(kind, shape), self.fast_paths.packed_tokens()
+        site, packed = self.site(kind, shape), PackedTokens.running
         if site not in self.layout.axes or self.in_backward:
             return None
         axis = self.layout.axes[site]

@@ -44,13 +44,11 @@ def python_and_numpy_state() -> tuple:
 
 @contextmanager
 def same_numbers(device: torch.device) -> Iterator[None]:
-    """Within it, the generators start from a fixed seed. Afterwards they are as they were."""
+    """Within it, the generators give the same numbers each time. Afterwards they are as they were."""
     of_python, of_numpy, devices = random.getstate(), np.random.get_state(), [device] * (device.type != "cpu")
     try:
         with torch.random.fork_rng(devices, device_type=device.type):
             seed_host([0])
-            if devices:
-                torch.get_device_module(device).manual_seed(0)
             yield
     finally:
         random.setstate(of_python)
