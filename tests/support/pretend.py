@@ -68,9 +68,14 @@ def bare(value):
     return value.on_host if isinstance(value, DeviceTensor) else value
 
 
+def only_passes_on(frame):
+    package = frame.f_globals["__name__"].split(".")[0]
+    return package in ("torch", "accelerate", "tests") or frame.f_code.co_name == "__torch_function__"
+
+
 def note_wait():
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals["__name__"].split(".")[0] in ("torch", "accelerate", "tests"):
+    while frame.f_back and only_passes_on(frame):
         frame = frame.f_back
     WAITS.append(frame.f_globals["__name__"])
 
