@@ -46,15 +46,6 @@ def batch_norms(model: nn.Module) -> list[_BatchNorm]:
     return [part for part in model.modules() if isinstance(part, _BatchNorm)]
 
 
-def normalize_any_batch(norm: _BatchNorm, plain: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
-    """One row with a 1x1 feature map has no statistics, and would crash. It gets the running ones."""
-    if not norm.training or values.numel() > values.shape[1]:
-        return plain(values)
-    # Copies, since the next micro-batch updates the statistics in place.
-    mean, variance = (None if x is None else x.clone() for x in (norm.running_mean, norm.running_var))
-    return nn.functional.batch_norm(values, mean, variance, norm.weight, norm.bias, eps=norm.eps)
-
-
 def buffer_slots(module: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:
     return [(part, *named) for part in module.modules() for named in part.named_buffers(recurse=False)]
 

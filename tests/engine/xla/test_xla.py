@@ -158,6 +158,7 @@ def test_batch_norm_a_coupled_loss_and_noise_match_the_cpu_on_one_replica_and_on
     flags = [*EXACT, "--batch_size", 10, "--max_steps", 4]
     jobs = {
         "pictures": [*tiny.job("pictures", 25), *flags, "--virtual_devices", 2],
+        "frozen": [*tiny.job("pictures", 25), *flags, "--freeze", "1", "4", "--max_steps", 2],
         "coupled": ["--task", own_task("InBatchNegatives"), *flags, "--batch_size", 25],
         "noisy": ["--task", f"{ROOT}/tests/support/noisy.py:Diffusion", *flags],
         "padded": ["--task", f"{ROOT}/tests/support/broken.py:Normed", *flags, "--max_steps", 2],

@@ -16,6 +16,7 @@ from evenstep.config import Config
 from evenstep.engine.data.splits import Split
 from evenstep.engine.distributed.backend import Backend
 from evenstep.engine.distributed.gathering import from_everyone
+from evenstep.engine.model.batch_norm import normalize_anywhere
 from evenstep.engine.model.dependence import find_dependence
 from evenstep.engine.model.module import TaskModule
 from evenstep.engine.model.virtual_devices import settle_virtual_devices
@@ -23,7 +24,7 @@ from evenstep.lib import migration, storage
 from evenstep.lib.errors import UserError, listing
 from evenstep.lib.extensions import Conditions, extensions_of
 from evenstep.lib.flag_reads import WatchedConfig, unread_flags
-from evenstep.lib.layers import batch_norms, normalize_any_batch, set_dropout
+from evenstep.lib.layers import batch_norms, set_dropout
 from evenstep.lib.probing import computing_in_float32
 from evenstep.lib.process import is_on
 from evenstep.lib.storage import digest, model_source, refuse_damaged_model
@@ -114,7 +115,7 @@ def build_on_cpu(task: Task, config: Config) -> TaskModule:
                 "GPU and fights with the launcher's processes. Return the plain model from `build_model`."
             )
     for norm in batch_norms(model):
-        norm.forward = partial(normalize_any_batch, norm, norm.forward)  # type: ignore[method-assign]
+        norm.forward = partial(normalize_anywhere, norm.forward)  # type: ignore[method-assign]
     if config.model:
         restore(task, model, Path(model_source(config.model)))
     freeze(model, config.freeze or ())
