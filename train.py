@@ -42,7 +42,7 @@ def train(config: Config, accelerator: Accelerator, backend: Backend) -> Result:
     optimizer = engine.own_optimizer(task, module.model) or make_optimizer(module.model, config, backend)
     scheduler = engine.own_scheduler(task, optimizer, steps) or make_scheduler(optimizer, config, steps)
     model, optimizer, scheduler = accelerator.prepare(module, optimizer, scheduler)
-    backend.check_prepared(model)
+    backend.finish_preparing(model)
     loader = engine.Loader(module, config, train_split, backend)  # not prepared: that would repeat examples
 
     state = {"optimizer": optimizer, "scheduler": scheduler}  # all that is named here is saved and resumed
@@ -103,7 +103,8 @@ def train_step(
     # If memory runs out, this starts over with smaller micro-batches.
     losses = local_batch.fit_in_memory(lambda: accumulate(model, local_batch, accelerator, backend))
     # For the log. A loss is 0-d and gather joins along the first axis, so give it one.
-    losses = {name: accelerator.gather(loss.reshape(1)).mean() for name, loss in sorted(losses.items())}
+    gathered = {name: accelerator.gather(loss.reshape(1)) for name, loss in sorted(losses.items())}
+    losses = {name: by_process.sum() / backend.busy_processes for name, by_process in gathered.items()}
 
     # Accelerate's clipping, unlike torch's, first unscales fp16 gradients and averages those of a TPU.
     norm = accelerator.clip_grad_norm_(model.parameters(), config.max_grad_norm or math.inf)
@@ -124,8 +125,8 @@ def accumulate(
     model: nn.Module, local_batch: LocalBatch, accelerator: Accelerator, backend: Backend
 ) -> dict[str, Tensor]:
     """Gradient accumulation. Returns this process's part of each of the task's losses, as 0-d tensors."""
-    # The all-reduce averages over the processes, so multiply by their number to get the sum.
-    scale = accelerator.num_processes / (local_batch.global_batch.target_count or 1)
+    # The all-reduce averages over the processes that have work, so multiply by their number to get the sum.
+    scale = backend.busy_processes / (local_batch.global_batch.target_count or 1)
     totals: dict[str, Tensor] = {}
     for micro in local_batch.seeded_micro_batches():
         # DDP can all-reduce during the last backward pass. FSDP does in each, to keep the gradients sharded.

@@ -1,17 +1,20 @@
 """Virtual devices: by default for BatchNorm and a coupled loss, and with --virtual_devices."""
 
+import os
 import re
 
 import numpy as np
 import pytest
 import torch
 import transformers
+from accelerate import Accelerator
 from PIL import Image
 
 from evenstep.cli.task_classes import task_class
+from evenstep.lib.host import usable_cores
 from tests.support import faults
 from tests.support.jobs import EXACT, LABELS, assert_same_predictions, assert_same_run, own_task
-from tests.support.launch import evaluate, train
+from tests.support.launch import ROOT, evaluate, train
 from tests.support.plain import losses_and_norms
 
 STEPS = 4
@@ -69,6 +72,36 @@ def test_a_resnet_equals_a_plain_loop_over_the_groups_with_its_running_statistic
     recomputed = train(tmp_path / "a", *flags, "--gradient_checkpointing", processes=2, hooks=[in_float64])
     assert_same_run(recomputed, alone)
     assert_same_run(train(tmp_path / "b", *flags, processes=3, hooks=[in_float64, FSDP]), alone)
+
+
+def with_threads_unset():
+    del os.environ["OMP_NUM_THREADS"]
+    torch.set_num_threads(usable_cores())
+
+
+def test_idle_processes_change_no_bit_of_the_image_recipe(tmp_path):
+    flags = ["--config", ROOT / "recipes/image_classification.yaml", "--max_steps", 4, "--report_to", "none"]
+    alone = train(tmp_path / "alone", *flags, hooks=[with_threads_unset]).ok()
+    stopping = [with_threads_unset, faults.signal_in_step(2)]
+    assert train(tmp_path / "moved", *flags, processes=2, hooks=stopping).status == 143
+    moved = train(tmp_path / "moved", "--resume", processes=3, hooks=[with_threads_unset]).ok()
+    torch.testing.assert_close(moved.weights, alone.weights, atol=0, rtol=0)
+    assert [line["loss"] for line in moved.steps] == [line["loss"] for line in alone.steps]
+
+
+def with_a_penalty_in_the_loop():
+    backward = Accelerator.backward
+
+    def penalized(self, loss):
+        backward(self, loss + sum(weight.square().sum() for weight in self._models[0].parameters()) / 100)
+
+    Accelerator.backward = penalized
+
+
+def test_a_penalty_that_every_process_adds_counts_once_also_if_some_are_idle(tiny, tmp_path):
+    flags = [*tiny.job("pictures"), *EXACT, "--batch_size", 5, "--max_steps", 2]
+    alone = train(tmp_path / "alone", *flags, hooks=[with_a_penalty_in_the_loop]).ok()
+    assert_same_run(train(tmp_path / "two", *flags, processes=2, hooks=[with_a_penalty_in_the_loop]), alone)
 
 
 def test_a_group_of_one_row_gets_the_same_running_statistics_on_any_process(tiny, tmp_path):

@@ -4,7 +4,7 @@ import logging
 import math
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -90,7 +90,8 @@ class LocalBatch:
             self.restore_buffers = remember_buffers(module)
         while True:
             try:
-                return work()
+                with self.loader.backend.cores_for_a_step() if self.loader.training else nullcontext():
+                    return work()
             except SplitFiner:
                 pass
             if self.loader.training:

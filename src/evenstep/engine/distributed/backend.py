@@ -11,7 +11,9 @@ import torch.distributed as dist
 import torch.utils.checkpoint
 from accelerate import Accelerator
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
+from evenstep.engine.distributed.idling import average_the_busy, with_the_idle_cores
 from evenstep.engine.randomness.generators import device_state
 from evenstep.lib.errors import plural
 from evenstep.lib.layers import scratch_buffers
@@ -25,9 +27,13 @@ class Backend:
     """Whether all processes must run the same number of micro-batches. Then none can retry alone."""
 
     sharded = False
+    divides_cores = False
+    """Not if the user has set the number of threads."""
 
     def __init__(self, accelerator: Accelerator, precision: str) -> None:
         self.accelerator, self.precision = accelerator, precision
+        self.busy_processes = accelerator.num_processes
+        """Those that the gradients are averaged over. `build_module` leaves out any that will be idle."""
 
     @property
     def fuses_optimizer(self) -> bool:
@@ -77,8 +83,15 @@ class Backend:
         """Ready the module for an optimizer and for `accelerator.prepare`."""
         module.to(self.accelerator.device)
 
-    def check_prepared(self, model: nn.Module) -> None:
-        """Refuse what `accelerator.prepare` returned, if it isn't what was asked for."""
+    def finish_preparing(self, model: nn.Module) -> None:
+        """For what `accelerator.prepare` returned."""
+        if self.busy_processes < self.accelerator.num_processes:
+            wrapper = next(part for part in model.modules() if isinstance(part, DistributedDataParallel))
+            wrapper.register_comm_hook(self.busy_processes, average_the_busy)
+
+    def cores_for_a_step(self) -> AbstractContextManager:
+        borrows = self.accelerator.process_index < self.busy_processes < self.accelerator.num_processes
+        return with_the_idle_cores(self.busy_processes) if borrows and self.divides_cores else nullcontext()
 
     def prepare_to_evaluate(self, module: nn.Module) -> None:
         """For eval.py, which needs mixed precision but no DDP wrapper."""

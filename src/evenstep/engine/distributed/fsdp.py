@@ -30,7 +30,7 @@ class Fsdp(Backend):
     def autocast(self) -> AbstractContextManager:
         return self.accelerator.autocast()  # under FSDP2, `accelerator.prepare` adds none
 
-    def check_prepared(self, model: nn.Module) -> None:
+    def finish_preparing(self, model: nn.Module) -> None:
         layers = layers_of(model)
         if not layers or not all(isinstance(layer, FSDPModule) for layer in layers):
             raise UserError(
@@ -41,7 +41,7 @@ class Fsdp(Backend):
     def prepare_to_evaluate(self, module: nn.Module) -> None:
         # Older Accelerate shards a model only together with an optimizer. This one is never stepped.
         model, _ = self.accelerator.prepare(module, torch.optim.SGD(module.parameters()))
-        self.check_prepared(model)
+        self.finish_preparing(model)
 
     def read(self, value: Tensor) -> float:
         # Accelerate 1.14 returns the norm as a DTensor, whose `item` is that of this process's shard alone.

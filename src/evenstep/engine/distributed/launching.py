@@ -47,7 +47,7 @@ class Launch:
         self.timeout = InitProcessGroupKwargs(backend=None, timeout=timedelta(seconds=config.ddp_timeout))
 
     def __enter__(self) -> Self:
-        divide_cores()
+        self.divides_cores = divide_cores()
         if self.on_cpu:
             keep_freed_memory()
         # On an H100 or later, torch would prefer cuDNN's attention, which takes long to plan each new shape.
@@ -87,6 +87,7 @@ class Launch:
         else:
             kind = Fsdp if accelerator.distributed_type == DistributedType.FSDP else Backend
             backend = kind(accelerator, config.precision)
+        backend.divides_cores = self.divides_cores and self.on_cpu
         if accelerator.device.type == "cuda":
             advise_on_precision(backend.precision, config.tf32)
         if config.balance == "speed" and backend.lockstep:
@@ -120,14 +121,16 @@ def choose_precision(config: Config, on_xla: bool) -> str:
     return precision
 
 
-def divide_cores() -> None:
+def divide_cores() -> bool:
     """The launchers give each process one thread, too few even to probe a model. A user's setting is kept."""
-    if "OMP_NUM_THREADS" not in os.environ or set_by_launcher("OMP_NUM_THREADS"):
-        neighbours = local_processes()
-        if neighbours > 1 or os.environ.get("OMP_NUM_THREADS") == "1":
-            threads = max(1, usable_cores() // neighbours)
-            os.environ["OMP_NUM_THREADS"] = str(threads)
-            torch.set_num_threads(threads)
+    if "OMP_NUM_THREADS" in os.environ and not set_by_launcher("OMP_NUM_THREADS"):
+        return False
+    neighbours = local_processes()
+    if neighbours > 1 or os.environ.get("OMP_NUM_THREADS") == "1":
+        threads = max(1, usable_cores() // neighbours)
+        os.environ["OMP_NUM_THREADS"] = str(threads)
+        torch.set_num_threads(threads)
+    return True
 
 
 def refuse_separate_copies() -> None:

@@ -86,6 +86,9 @@ def build_module(
     # All processes take the first one's findings, since they must plan alike.
     module.dependence, module.fast_paths.outcomes = from_everyone(accelerator, found)[0]
     settle_virtual_devices(module, config, split, training=bool(train))
+    # Where micro-batches keep to one length, a virtual device has several, which may go to any process.
+    if config.virtual_devices and not (backend.lockstep or module.dependence[True].avoids_padding):
+        backend.busy_processes = min(config.virtual_devices, accelerator.num_processes)
     refuse_unread_flags(task, config, accelerator)
     if recomputes:
         backend.recompute_activations(module)
