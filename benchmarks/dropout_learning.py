@@ -25,7 +25,11 @@ from tokenizers import ByteLevelBPETokenizer
 from evenstep import train
 from evenstep.lib.host import usable_cores
 
-WAYS: dict[str, dict[str, Any]] = {"Keyed": {}, "torch's": {"native_dropout": True}, "None": {"dropout": 0}}
+WAYS: dict[str, dict[str, Any]] = {
+    "Keyed": {},
+    "torch's": {"native_dropout": True},
+    "No dropout": {"dropout": 0},
+}
 
 
 def make_jobs(data: Path, folder: Path) -> dict[str, dict[str, Any]]:
