@@ -104,7 +104,7 @@ def train_step(
     losses = local_batch.fit_in_memory(lambda: accumulate(model, local_batch, accelerator, backend))
     # For the log. A loss is 0-d and gather joins along the first axis, so give it one.
     gathered = {name: accelerator.gather(loss.reshape(1)) for name, loss in sorted(losses.items())}
-    losses = {name: by_process.sum() / backend.busy_processes for name, by_process in gathered.items()}
+    losses = {name: by_process[: backend.busy_processes].mean() for name, by_process in gathered.items()}
 
     # Accelerate's clipping, unlike torch's, first unscales fp16 gradients and averages those of a TPU.
     norm = accelerator.clip_grad_norm_(model.parameters(), config.max_grad_norm or math.inf)

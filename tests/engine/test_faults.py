@@ -64,6 +64,7 @@ def test_out_of_memory_past_mending_names_the_flag(flags, tmp_path, hooks):
 
 def test_a_gradient_that_is_not_finite_is_skipped_by_all(tiny, tmp_path):
     flags = [*tiny.job("pictures"), "--lr_scheduler_type", "constant", "--logging_steps", 1]
+    flags += ["--virtual_devices", 2]  # or the second process would be idle
     run = train(
         tmp_path / "a", *flags, "--max_steps", 3, processes=2, hooks=[faults.nan_in_steps({3}, process=1)]
     )

@@ -89,6 +89,12 @@ def test_idle_processes_change_no_bit_of_the_image_recipe(tmp_path):
     assert [line["loss"] for line in moved.steps] == [line["loss"] for line in alone.steps]
 
 
+def test_the_dummy_example_of_an_idle_process_cant_spoil_a_step(tiny, tmp_path):
+    flags = [*tiny.job("pictures"), *EXACT, "--batch_size", 5, "--max_steps", 2]
+    two = train(tmp_path / "two", *flags, processes=2, hooks=[faults.nan_in_steps({1, 2}, process=1)])
+    assert_same_run(two, train(tmp_path / "alone", *flags).ok())
+
+
 def with_a_penalty_in_the_loop():
     backward = Accelerator.backward
 
