@@ -42,7 +42,7 @@ def train(config: Config, accelerator: Accelerator, backend: Backend) -> Result:
     optimizer = engine.own_optimizer(task, module.model) or make_optimizer(module.model, config, backend)
     scheduler = engine.own_scheduler(task, optimizer, steps) or make_scheduler(optimizer, config, steps)
     model, optimizer, scheduler = accelerator.prepare(module, optimizer, scheduler)
-    backend.finish_preparing(model)
+    backend.finish_preparing(model)  # checks FSDP's shards; keeps idle processes out of DDP's average
     loader = engine.Loader(module, config, train_split, backend)  # not prepared: that would repeat examples
 
     state = {"optimizer": optimizer, "scheduler": scheduler}  # all that is named here is saved and resumed
@@ -102,7 +102,7 @@ def train_step(
     model.train()
     # If memory runs out, this starts over with smaller micro-batches.
     losses = local_batch.fit_in_memory(lambda: accumulate(model, local_batch, accelerator, backend))
-    # For the log. A loss is 0-d and gather joins along the first axis, so give it one.
+    # For the log, from the processes that have work. A loss is 0-d, and gather needs an axis to join along.
     gathered = {name: accelerator.gather(loss.reshape(1)) for name, loss in sorted(losses.items())}
     losses = {name: by_process[: backend.busy_processes].mean() for name, by_process in gathered.items()}
 
