@@ -28,7 +28,7 @@ def evaluate(
     module: TaskModule, config: Config, split: Split, accelerator: Accelerator, backend: Backend
 ) -> Evaluation:
     """All processes get the metrics. Only the main one gets the predictions."""
-    evaluation = Evaluation(module.task, split)
+    evaluation = Evaluation(module.task, config, split)
     with (
         # The module itself, not DDP's wrapper. On a TPU, a task that generates gets a copy on the host.
         backend.evaluating(module) as model,

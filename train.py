@@ -125,8 +125,11 @@ def accumulate(
     model: nn.Module, local_batch: LocalBatch, accelerator: Accelerator, backend: Backend
 ) -> dict[str, Tensor]:
     """Gradient accumulation. Returns this process's part of each of the task's losses, as 0-d tensors."""
-    # The all-reduce averages over the processes that have work, so multiply by their number to get the sum.
-    scale = backend.busy_processes / (local_batch.global_batch.target_count or 1)
+
+    def scale(name: str) -> float:
+        # The all-reduce averages over the processes that have work, so multiply by their number for the sum.
+        return backend.busy_processes / local_batch.global_batch.count(name)
+
     totals: dict[str, Tensor] = {}
     for micro in local_batch.seeded_micro_batches():
         # DDP can all-reduce during the last backward pass. FSDP does in each, to keep the gradients sharded.
@@ -134,11 +137,11 @@ def accumulate(
         # `keyed` gives each example dropout masks of its own, which are the same on any hardware.
         with syncing, local_batch.catching_oom(micro), local_batch.keyed(micro):
             # Dummy examples, for an idle process or a TPU's fixed shapes, get weight 0.
-            inputs, weights = micro.inputs, micro.is_real * scale
+            inputs, weights = micro.inputs, micro.is_real
             inputs, weights = send_to_device((inputs, weights), accelerator.device, backend.pins_memory)
             with backend.autocast():
                 by_example = model(inputs, len(weights))  # the task's forward and loss
-            losses = {name: (loss * weights).sum() for name, loss in by_example.items()}
+            losses = {name: (loss * weights).sum() * scale(name) for name, loss in by_example.items()}
             accelerator.backward(sum(losses.values()))
         local_batch.keep_losses(micro, by_example)  # to name the rows if the loss is NaN
         totals |= {name: totals.get(name, 0) + loss.detach() for name, loss in losses.items()}

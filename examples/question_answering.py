@@ -33,7 +33,7 @@ class QuestionAnswering(TextTask):
     abstains = False
     sample = "sample:questions.json"
     default_model = "sentence-transformers/all-MiniLM-L6-v2"
-    auto_class, lora_task_type, report_kind = "AutoModelForQuestionAnswering", "QUESTION_ANS", "text"
+    auto_class, report_kind = "AutoModelForQuestionAnswering", "text"
 
     def regroup(self, rows: Iterable[Row]) -> Iterator[Row]:
         """A row for each question. Its `label` lists the right answers, and the first is trained on."""

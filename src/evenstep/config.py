@@ -63,6 +63,9 @@ class JobFlags:
     trust_remote_code: bool = option(
         False, "Run the code that comes with the model.", affects="output", in_eval=True
     )
+    tokenizer_name: str | None = option(
+        None, "A Hub name or a folder. Unset: the model's own tokenizer.", affects="training", in_eval=True
+    )
     output_dir: str | None = option(
         None, "The run folder. Unset: a new folder under runs/.", affects="output", in_eval=True
     )
@@ -87,6 +90,8 @@ class DataFlags:
         None, "A file whose line n is the target of line n of --eval_data.", affects="rows"
     )
     eval_share: float = option(0.1, "The fraction held out when there is no --eval_data.", least=0, below=1)
+    max_train_samples: int | None = option(None, "Train on only the first rows.", least=1, affects="rows")
+    max_eval_samples: int | None = option(None, "Evaluate only the first rows.", least=1, affects="rows")
     text_column: str | None = option(None, "The input column: a name, a dotted path or a position from 0.")
     text_pair_column: str | None = option(None, "The second text of a pair.")
     image_column: str | None = option(None, "The image column.")
@@ -165,6 +170,15 @@ class OptimizingFlags:
     max_grad_norm: float = option(
         1.0, "Clip the gradient to this norm; 0 turns clipping off.", least=0, affects="training"
     )
+    label_smoothing_factor: float = option(
+        0.0,
+        "The part of each target that is spread over all classes or tokens.",
+        least=0,
+        below=1,
+        affects="training",
+        in_eval=True,
+        with_model=True,
+    )
     dropout: float | None = option(
         None, "Set every dropout rate. Unset: the model's own.", least=0, below=1, affects="training"
     )
@@ -187,6 +201,7 @@ class OptimizingFlags:
     lora: bool = option(False, "Train low-rank adapters instead of all weights.", affects="training")
     lora_r: int = option(8, "The adapters' rank.", least=1, affects="training")
     lora_alpha: int = option(16, "The adapters' scale is lora_alpha / lora_r.", least=1, affects="training")
+    lora_dropout: float = option(0.0, "Dropout on the adapters' input.", least=0, below=1, affects="training")
     lora_target_modules: list[str] | None = option(
         None, "Layers that get adapters. Unset: all linear ones.", affects="training"
     )
@@ -283,7 +298,7 @@ class HardwareFlags:
     ddp_timeout: int = option(1800, "Seconds that a process waits for the others.", least=1, affects="speed")
 
 
-PATH_FLAGS = ("model", "train_data", "eval_data", "train_targets", "eval_targets")
+PATH_FLAGS = ("model", "tokenizer_name", "train_data", "eval_data", "train_targets", "eval_targets")
 GROUPS = (JobFlags, DataFlags, ReadingFlags, OptimizingFlags, GeneratingFlags, RunningFlags, HardwareFlags)
 SHARED_FLAGS = {flag.name: about(flag) for group in GROUPS for flag in fields(group)}
 

@@ -24,7 +24,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from evenstep.config import Config
 from evenstep.lib.errors import UserError
-from evenstep.lib.metrics import load_metric
+from evenstep.lib.metrics import score
 from evenstep.lib.readers import Layout, Row, Source, read_rows
 from evenstep.lib.tensors import outline, pad
 
@@ -74,7 +74,8 @@ class Task(ABC):
     def loss(self, output: Any, batch: Batch) -> Tensor | dict[str, Tensor]:
         """Each example's loss, *summed* over its targets: shape (examples,).
 
-        A dict of named losses is added up. Return the same names for every batch.
+        A dict of named losses is added up. Return the same names for every batch. The loop divides each by
+        the targets of the global batch, unless `loss_counts` gives it a count of its own.
         """
 
     # 2. Evaluation: from tensors, to a line for each row, to the metrics
@@ -87,17 +88,23 @@ class Task(ABC):
         """The row's `prediction` and `label`. `predicted` has an entry for each of the row's examples."""
         merged = predicted[0] if len(predicted) == 1 else predicted
         line = merged if isinstance(merged, dict) else {"prediction": merged}
-        return line | ({"label": row["label"]} if "label" in row else {})
+        labels = [row["label"]] if "label" in row else [row[key] for key in self._label_keys & row.keys()]
+        return line | ({"label": labels[0]} if len(labels) == 1 else {})
+
+    @cached_property
+    def _label_keys(self) -> set[str]:
+        columns = (column for layout in self.layouts for column in layout if column.is_label)
+        return {
+            column.key for column in columns if column.kind not in ("image", "raw")
+        }  # JSON can't hold all
 
     def measure(self, lines: list[Prediction], loss: float) -> dict[str, float]:
         """The metrics, from all labelled rows and their mean loss."""
-        lines = [line for line in lines if "label" in line]
+        names = [*self.metrics, *(self.config.metrics or ())]
+        lines = [line for line in lines if names and "label" in line]
         predictions = [self.metric_value(line["prediction"]) for line in lines]
         references = [self.metric_value(line["label"]) for line in lines]
-        results: dict[str, float] = {}
-        for name in dict.fromkeys([*self.metrics, *(self.config.metrics or ())] if lines else ()):
-            results |= load_metric(name)(predictions, references)
-        return results
+        return score(names, predictions, references, [line.get("probabilities") for line in lines])
 
     def metric_value(self, value: Any) -> Any:
         """A prediction or a label as the metrics take it, such as a class's number."""
@@ -125,6 +132,10 @@ class Task(ABC):
     def forward(self, model: nn.Module, batch: Batch) -> Any:
         """What `loss` and `predict` get as `output`."""
         return model(batch["inputs"])
+
+    def loss_counts(self, data: Data) -> dict[str, float]:
+        """A loaded example's terms in each named loss that isn't a sum over its targets: {"dice": 1}."""
+        return {}
 
     def build_optimizer(self, model: nn.Module) -> Optimizer:
         """Define it to replace `make_optimizer` of train.py."""

@@ -20,7 +20,7 @@ from evenstep.lib.tensors import IGNORED
 
 class LanguageModel(TextTask):
     layouts = [(text_column(*TEXT_NAMES),)]
-    auto_class, lora_task_type, causal = "AutoModelForCausalLM", "CAUSAL_LM", True
+    auto_class, predicts_labels = "AutoModelForCausalLM", True
     may_chunk_logits = True
 
     def encode(self, row):

@@ -173,12 +173,13 @@ class Classes:
             return [float(value) for value in values]
         return MostlyZeros(width, {self.labels.number(value, row): 1.0 for value in values})
 
-    def predict(self, logits: Tensor) -> dict[str, Tensor]:
+    def predict(self, logits: Tensor, metrics: Sequence[str] = ()) -> dict[str, Tensor]:
         logits = logits.float()
         if self.problem == SINGLE:
-            return likeliest(logits)
+            return likeliest(logits, metrics)
         if self.problem == MULTI:
-            return {"prediction": logits > 0, "probability": logits.sigmoid()}
+            each = logits.sigmoid()
+            return {"prediction": logits > 0, "probability": each} | for_ranking(each, metrics)
         return {"prediction": logits}
 
     def decode(self, row: Row, predicted: dict[str, Any]) -> Prediction:
@@ -206,8 +207,14 @@ class Classes:
         return self.labels.find(value) if self.problem == SINGLE else value
 
 
-def likeliest(logits: Tensor) -> dict[str, Tensor]:
-    return {"prediction": logits.argmax(dim=1), "probability": logits.float().softmax(dim=1).amax(dim=1)}
+def likeliest(logits: Tensor, metrics: Sequence[str]) -> dict[str, Tensor]:
+    each = logits.float().softmax(dim=1)
+    return {"prediction": logits.argmax(dim=1), "probability": each.amax(dim=1)} | for_ranking(each, metrics)
+
+
+def for_ranking(probabilities: Tensor, metrics: Sequence[str]) -> dict[str, Tensor]:
+    """Those of all classes are kept only if a metric needs them, since there may be thousands."""
+    return {"probabilities": probabilities} if "roc_auc" in metrics else {}
 
 
 def label_of(row: Row, config: Config) -> Any:
@@ -263,7 +270,7 @@ class Classifier(Pretrained):
         return self.classes.head_settings()
 
     def predict(self, model: nn.Module, logits: Tensor, batch: Batch) -> dict[str, Tensor]:
-        return self.classes.predict(logits)
+        return self.classes.predict(logits, [*self.metrics, *(self.config.metrics or ())])
 
     def decode(self, row: Row, predicted: list[Any]) -> Prediction:
         return self.classes.decode(row, predicted[0])

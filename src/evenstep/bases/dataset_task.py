@@ -16,12 +16,14 @@ from evenstep.bases.criteria import Summed, is_matched
 from evenstep.config import DataFlags, ReadingFlags
 from evenstep.lib.errors import UserError
 from evenstep.lib.extensions import Extensions
+from evenstep.lib.metrics import score
 from evenstep.lib.readers import Row, Source
 from evenstep.lib.storage import digest
-from evenstep.lib.tensors import seed_host
+from evenstep.lib.tensors import Unwritten, seed_host
 from evenstep.task import Batch, Data, Example, Prediction, Task
 
-OF_FILES = {flag.name for group in (DataFlags, ReadingFlags) for flag in fields(group)} - {"eval_share"}
+OF_THE_ENGINE = {"eval_share", "max_train_samples", "max_eval_samples"}
+OF_FILES = {flag.name for group in (DataFlags, ReadingFlags) for flag in fields(group)} - OF_THE_ENGINE
 ITEMS_COMPARED = 8
 MOST_VALUES = 1000  # of one prediction. A larger one, such as a mask, is scored but not written.
 
@@ -39,13 +41,16 @@ class DatasetTask(Task):
 
     @abstractmethod
     def datasets(self) -> tuple[Any, Any]:
-        """The Dataset to train on, and one to evaluate on or None. Their items are (inputs, target)."""
+        """The Dataset to train on, and one to evaluate on or None. Their items are (inputs, target).
+
+        For eval.py the first may be None, and items that are only to be predicted may be (inputs,).
+        """
 
     @cached_property
     def by_role(self) -> dict[str, Any]:
         seed_host([self.config.seed])  # so that every process draws the same random_split
         pair = self.datasets()
-        if not (isinstance(pair, tuple | list) and len(pair) == 2 and pair[0] is not None):
+        if not (isinstance(pair, tuple | list) and len(pair) == 2):
             raise UserError("`datasets` must return two things: (train, eval), or (train, None).")
         for dataset in (one for one in pair if one is not None):
             if isinstance(dataset, DataLoader | IterableDataset) or not hasattr(dataset, "__len__"):
@@ -70,8 +75,19 @@ class DatasetTask(Task):
     @cached_property
     def classifies(self) -> bool:
         """Whether an item has one class, and not one for each pixel or token."""
-        target = self.load({"role": "train", "item": 0}, None)["targets"]
-        return bool(self.summed and self.summed.of_classes and target.ndim == int(target.is_floating_point()))
+        target = self.first_target
+        has_classes = self.summed and self.summed.of_classes and target is not None
+        return bool(has_classes and target.ndim == int(target.is_floating_point()))
+
+    @cached_property
+    def labelled(self) -> list[str]:
+        """The roles whose items have targets."""
+        roles = (role for role, dataset in self.by_role.items() if dataset is not None and len(dataset))
+        return [role for role in roles if role == "train" or not lacks_target(self.by_role[role][0])]
+
+    @cached_property
+    def first_target(self) -> Any:
+        return self.load({"role": self.labelled[0], "item": 0}, None)["targets"] if self.labelled else None
 
     metrics: Any = property(lambda self: ("accuracy", "f1") if self.classifies else ())
     report_kind: Any = property(lambda self: "classes" if self.classifies else "other")
@@ -99,7 +115,7 @@ class DatasetTask(Task):
                 "devices. Draw from torch, numpy.random or random, and not from a generator of its own. To "
                 "go on without the promise, set `own_randomness = True` on the task."
             )
-        targets = [item["targets"] for item in first]  # rounded, since machines differ in the last bits
+        targets = [item.get("targets") for item in first]  # rounded, since machines differ in the last bits
         return digest([target.half() if isinstance(target, Tensor) else target for target in targets])
 
     def input_of(self, row: Row) -> None:
@@ -109,22 +125,29 @@ class DatasetTask(Task):
         """Items that are padded are fetched once beforehand, since steps are split by length."""
         data = {"role": row["role"], "item": row["item"]}
         loaded = self.load(data, None) if self.padding else {}
-        return Example(data, max((len(loaded[key]) for key in self.padding), default=1))
+        length = max((len(loaded[key]) for key in self.padding if key in loaded), default=1)
+        return Example(data, length, targets=int(row["role"] in self.labelled))
 
     def load(self, data: Data, rng: np.random.Generator | None) -> Data:
+        is_labelled = data["role"] in self.labelled
         # Transforms draw from the global generators: differently in each epoch, but alike in evaluation.
         seed_host(rng.integers(2**32, size=4).tolist() if rng else [self.config.seed, data["item"]])
         item = self.by_role[data["role"]][data["item"]]
-        if not (isinstance(item, tuple | list) and len(item) == 2):
+        if not is_labelled and lacks_target(item):
+            return {"inputs": item[0] if isinstance(item, tuple | list) else item, "item": data["item"]}
+        if not (is_labelled and isinstance(item, tuple | list) and len(item) == 2):
             raise UserError(
                 f"Item {data['item']} of the Dataset is a {type(item).__name__}, and not a pair. Return "
-                "(inputs, target) from __getitem__; several inputs go into one tuple or dict."
+                "(inputs, target) from __getitem__; several inputs go into one tuple or dict. Only a Dataset "
+                "to predict for may lack targets, and then in all of its items."
             )
         target = self.summed.cast(torch.as_tensor(item[1])) if self.summed else item[1]
         return {"inputs": item[0], "targets": target, "item": data["item"]}
 
     def count_targets(self, loaded: Data) -> float:
         """What the criterion's own mean would divide this item's loss by."""
+        if "targets" not in loaded:
+            return 0
         return self.summed.count(loaded["targets"]) if self.summed else 1
 
     def collate(self, examples: list[Data], length: int | None) -> Batch:
@@ -141,24 +164,60 @@ class DatasetTask(Task):
         return (self.summed or Summed(self.criterion))(output, batch["targets"])
 
     def predict(self, model: nn.Module, output: Any, batch: Batch) -> Tensor | dict[str, Tensor]:
-        line = {"item": batch["item"], "prediction": output, "label": batch["targets"]}
+        line, metrics = {"item": batch["item"], "prediction": output}, self.metric_names
+        line["label"] = targets = batch.get("targets")
         if self.summed and self.summed.of_classes:
-            line |= likeliest(output) if self.classifies else {"prediction": output.argmax(dim=1)}
-            if batch["targets"].is_floating_point():
-                line["label"] = batch["targets"].argmax(dim=1)
-        return {k: v for k, v in line.items() if isinstance(v, Tensor) and v.shape[1:].numel() <= MOST_VALUES}
+            line |= likeliest(output, metrics) if output.ndim == 2 else {"prediction": output.argmax(dim=1)}
+            if targets is not None and targets.is_floating_point():
+                line["label"] = targets.argmax(dim=1)
+        line = {key: value for key, value in line.items() if isinstance(value, Tensor)}
+        large = {key: line.pop(key) for key in ("prediction", "label") if is_large(line.get(key))}
+        is_scored = targets is not None and (metrics or type(self).measure is not DatasetTask.measure)
+        return line | {f"large {key}": value for key, value in large.items() if is_scored}
 
     def decode(self, row: Row, predicted: list[Any]) -> Prediction:
         line = {"item": row["item"], "prediction": None} | super().decode(row, predicted)
+        for key in (key for key in ("prediction", "label") if f"large {key}" in line):
+            values = np.array(line.pop(f"large {key}"))
+            line[key] = values.astype(np.float32 if values.dtype.kind == "f" else np.int32).view(Unwritten)
         if self.classifies and line.get("label") == getattr(self.criterion, "ignore_index", None):
             line.pop("label", None)
         return line
+
+    @property
+    def metric_names(self) -> list[str]:
+        return [*self.metrics, *(self.config.metrics or ())]
+
+    def measure(self, lines: list[Prediction], loss: float) -> dict[str, float]:
+        """With a class for each pixel or token, each that the criterion counts is scored as a row would be."""
+        is_plain = self.metric_names and type(self).metric_value is DatasetTask.metric_value
+        has_many = is_plain and self.summed and self.summed.of_classes and not self.classifies
+        pairs = [(line["prediction"], line["label"]) for line in lines if has_many and "label" in line]
+        if not pairs or any(np.shape(predicted) != np.shape(true) for predicted, true in pairs):
+            return super().measure(lines, loss)
+        predicted, true = (np.concatenate([np.ravel(one) for one in side]) for side in zip(*pairs))
+        counted = true != getattr(self.criterion, "ignore_index", None)
+        return score(self.metric_names, predicted[counted], true[counted])
+
+    def metric_value(self, value: Any) -> Any:
+        """An image, for one, is scored as a list of numbers."""
+        return np.ravel(value).tolist() if isinstance(value, Unwritten) or np.ndim(value) > 1 else value
 
     def describe(self, row: Row) -> str:
         return f"item {row['item']}"
 
     def show(self, data: Data) -> str:
         return super().show(self.load(data, None))
+
+
+def is_large(values: Tensor | None) -> bool:
+    return values is not None and values.shape[1:].numel() > MOST_VALUES
+
+
+def lacks_target(item: Any) -> bool:
+    if isinstance(item, tuple | list):
+        return len(item) == 1 or (len(item) == 2 and item[1] is None)
+    return isinstance(item, Tensor | np.ndarray)
 
 
 @dataclass
@@ -174,3 +233,21 @@ class DatasetExtensions(Extensions):
 
     def count_targets(self, loaded: Data) -> float:
         return self.task.count_targets(loaded)
+
+    def has_targets(self, batch: Batch) -> bool:
+        return "targets" in batch or "eval" in self.task.labelled or self.task.by_role["eval"] is None
+
+    def doubtful_count(self) -> str | None:
+        task = self.task
+        if type(task).loss is DatasetTask.loss or not (
+            task.summed and task.labelled and task.config.rules.strict
+        ):
+            return None
+        count = task.summed.count(task.first_target)
+        if (
+            count in (0, 1)
+            and task.first_target.numel() == 1
+            and getattr(task.criterion, "weight", None) is None
+        ):
+            return None
+        return f"the terms that {task.summed.name} counts, which are {count:,.4g} for the first item"

@@ -1,10 +1,25 @@
-"""More rows in a model's embedding and its head, for tokens that were added to the tokenizer."""
+"""Fitting a model to its tokenizer: a new one's vocabulary, and more rows for tokens that were added."""
 
+import re
 from collections.abc import Collection
 from typing import Any
 
 from evenstep.lib.errors import UserError
 from evenstep.lib.model_files import only_errors_logged
+
+
+def take_vocabulary(config: Any, tokenizer: Any) -> None:
+    """For a model from scratch: the size of the vocabulary, and the special tokens."""
+    text = config.get_text_config()
+    before = {name: value for name, value in vars(text).items() if name.endswith("_token_id")}
+    own = {name: getattr(tokenizer, name) for name in before if hasattr(tokenizer, name)}
+    # A token that the tokenizer has no name for, as a decoder's first, follows the one that it was equal to.
+    ids = {name: next((own[one] for one in own if before[one] == before[name]), None) for name in before}
+    ids = {name: None if before[name] is None else ids[name] for name in ids} | own
+    if tokenizer.pad_token_id == tokenizer.eos_token_id and not config.is_encoder_decoder:
+        ids["pad_token_id"] = None  # the embedding would hold the end token's row at 0
+    sizes = [name for name in vars(text) if re.fullmatch("(decoder_|src_|tgt_)?vocab_size", name)]
+    text.update(ids | dict.fromkeys(["vocab_size", *sizes], len(tokenizer)))
 
 
 def token_layers(model: Any, unless_among: Collection[str] = ()) -> list[str]:

@@ -1,4 +1,4 @@
-"""Decoding that gives the same text whatever else is in the batch: what seq2seq and chat share."""
+"""Decoding that gives the same text whatever else is in the batch: what the language tasks share."""
 
 import copy
 import logging
@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+import transformers
 import yaml
 from torch import Tensor, nn
 
@@ -13,7 +14,8 @@ from evenstep.bases.text import TextTask
 from evenstep.lib.errors import UserError, listing
 from evenstep.lib.model_files import only_errors_logged
 from evenstep.lib.readers import Row
-from evenstep.task import Prediction
+from evenstep.lib.tensors import pad
+from evenstep.task import Data, Prediction
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +25,9 @@ UNREMARKABLE = ("bos_token_id", "decoder_start_token_id", "use_cache", "transfor
 
 class GeneratingTask(TextTask):
     report_kind = "text"
+    predicts_labels = True
+    continues_text = False
+    """Whether the output goes on from the prompt's last character, so that its opening space matters."""
 
     @property
     def generates(self) -> bool:  # type: ignore[override]
@@ -34,9 +39,24 @@ class GeneratingTask(TextTask):
         room = self.positions and (self.positions // 2 if self.causal else self.positions - 1)
         return min(self.config.max_new_tokens, room or self.config.max_new_tokens)
 
+    @property
+    def prompt_length(self) -> int:
+        """The most tokens of a causal model's prompt, which must leave room for the new ones."""
+        return min(self.max_length, self.positions - self.new_tokens) if self.positions else self.max_length
+
+    def collate_prompts(self, examples: list[Data], length: int | None) -> dict[str, Tensor]:
+        """Padded on the left, since decoding goes on from the last position."""
+        prompts = [example["prompt"] for example in examples]
+        return {
+            "input_ids": pad(prompts, self.tokenizer.pad_token_id, length, left=True),
+            "attention_mask": pad([[1] * len(prompt) for prompt in prompts], 0, length, left=True),
+        }
+
     @cached_property
     def inherited(self) -> Any:
         """The model's own generation config."""
+        if self.follows_tokenizer:
+            return transformers.GenerationConfig.from_model_config(self.model_config)
         return self.files.load_generation_config()
 
     @cached_property
@@ -103,19 +123,27 @@ class GeneratingTask(TextTask):
     def decode(self, row: Row, predicted: list[Any]) -> Prediction:
         tokens = predicted[0]
         length = next((index for index, token in enumerate(tokens) if token in self.ends), len(tokens))
-        text = self.tokenizer.decode(tokens[:length], skip_special_tokens=True).strip()
-        line: Prediction = {"prediction": text if self.generates else None}
+        line: Prediction = {"prediction": self.text_of_tokens(tokens[:length]) if self.generates else None}
         if "label" in row:
             line["label"] = row["label"]
         if self.generates and length >= self.new_tokens - 1:  # some models force an end into the last place
             line["hit_length_limit"] = True
         return line
 
+    def text_of_tokens(self, tokens: list[int]) -> str:
+        if not self.continues_text:
+            return self.tokenizer.decode(tokens, skip_special_tokens=True).strip()
+        word = self.tokenizer.encode("a", add_special_tokens=False)  # some drop the space at a text's start
+        before, whole = (
+            self.tokenizer.decode(ids, skip_special_tokens=True) for ids in (word, word + tokens)
+        )
+        return whole.removeprefix(before)
+
     def measure(self, lines: list[Prediction], loss: float) -> dict[str, float]:
         if not self.generates:
-            return {}
+            return super().measure([line for line in lines if line.get("prediction") is not None], loss)
         cut_off = sum("hit_length_limit" in line for line in lines)
-        if cut_off:
+        if cut_off and not self.continues_text:  # which is meant to run to the limit
             logger.warning(f"{cut_off:,} of {len(lines):,} outputs hit the length limit, --max_new_tokens.")
         return super().measure(lines, loss) | {"hit_length_limit": cut_off}
 

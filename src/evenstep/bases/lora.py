@@ -13,6 +13,15 @@ from evenstep.lib.errors import UserError
 from evenstep.lib.layers import batch_norms
 from evenstep.lib.probing import holder_of_weights
 
+TASK_TYPES = {
+    "AutoModelForSequenceClassification": "SEQ_CLS",
+    "AutoModelForTokenClassification": "TOKEN_CLS",
+    "AutoModelForQuestionAnswering": "QUESTION_ANS",
+    "AutoModelForCausalLM": "CAUSAL_LM",
+    "AutoModelForSeq2SeqLM": "SEQ_2_SEQ_LM",
+}
+"""peft's names. It adapts any other model without one."""
+
 
 def add_adapters(
     model: Any, config: Config, whole: list[str], revision: str | None, **settings: Any
@@ -27,6 +36,7 @@ def add_adapters(
     lora = peft.LoraConfig(
         r=config.lora_r,
         lora_alpha=config.lora_alpha,
+        lora_dropout=config.lora_dropout,
         target_modules=config.lora_target_modules or "all-linear",
         fan_in_fan_out=any(type(part).__name__ == "Conv1D" for part in model.modules()),
         modules_to_save=whole or None,

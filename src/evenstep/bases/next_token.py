@@ -28,12 +28,18 @@ def targets_of(example: Data) -> list[bool]:
     return example.get("is_target") or [False] + [True] * (len(example["input_ids"]) - 1)
 
 
-def summed_cross_entropy(logits: Tensor | LossWithoutLogits, labels: Tensor) -> Tensor:
+def summed_cross_entropy(logits: Tensor | LossWithoutLogits, labels: Tensor, smoothing: float = 0) -> Tensor:
     """Each example's, summed over its targets. A position whose label is IGNORED adds 0."""
     if isinstance(logits, LossWithoutLogits):  # the chunked head has computed it already
-        return logits.loss_for(labels)
-    losses = functional.cross_entropy(logits.float().flatten(0, 1), labels.flatten(), reduction="none")
+        return logits.loss_for(labels, smoothing)
+    logits = logits.float().flatten(0, 1)
+    losses = functional.cross_entropy(logits, labels.flatten(), reduction="none", label_smoothing=smoothing)
     return losses.view_as(labels).sum(dim=1)
+
+
+def are_logits_for(output: object, labels: Tensor) -> bool:
+    is_whole = isinstance(output, Tensor) and output.shape[:-1] == labels.shape
+    return is_whole or isinstance(output, LossWithoutLogits)
 
 
 def sees_later_tokens(model: nn.Module) -> bool:

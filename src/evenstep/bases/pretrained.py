@@ -17,7 +17,7 @@ from evenstep.bases.heads import (
     rows_to_keep,
     scale_head,
 )
-from evenstep.bases.lora import add_adapters, hold_frozen_in, merged, without_adapters
+from evenstep.bases.lora import TASK_TYPES, add_adapters, hold_frozen_in, merged, without_adapters
 from evenstep.config import Config
 from evenstep.lib.errors import UserError, listing
 from evenstep.lib.extensions import Extensions
@@ -48,6 +48,7 @@ class Pretrained(Task, Extensions):
 
     model_commit: Any = property(lambda self: self.files.commit)
     base_model: Any = property(lambda self: self.files.base)
+    lora_task_type: Any = cached_property(lambda self: TASK_TYPES.get(self.auto_class, ""))
 
     @property
     def frozen_type(self) -> torch.dtype:
@@ -60,10 +61,13 @@ class Pretrained(Task, Extensions):
 
     @cached_property
     def model_config(self) -> Any:
-        config = self.files.load_config()
+        config = self.load_config()
         if self.files.is_adapter and self.auto_class.endswith("Classification"):
             config.architectures = [self.auto_class]  # its base may have no head, but the adapter has one
         return config
+
+    def load_config(self) -> Any:
+        return self.files.load_config()
 
     def head_settings(self) -> dict[str, Any]:
         """What to change in the model's config, such as its labels."""
@@ -105,7 +109,7 @@ class Pretrained(Task, Extensions):
         return layer
 
     def load_model(self, dtype: torch.dtype | str, settings: dict[str, Any]) -> Any:
-        auto, files, config = getattr(transformers, self.auto_class), self.files, self.files.load_config()
+        auto, files, config = getattr(transformers, self.auto_class), self.files, self.load_config()
         config.update(settings)
         if hasattr(config, "rescale_every"):  # RWKV would halve weights to evaluate, and we would save those
             config.rescale_every = 0
@@ -144,7 +148,9 @@ class Pretrained(Task, Extensions):
                 "--resume --merge_lora --output_dir RUN, where RUN is the run that trained it."
             )
         targets = stored.get("target_modules")
-        own = {"lora_r": stored.get("r"), "lora_alpha": stored.get("lora_alpha")}
+        own = {"lora_r": stored.get("r")} | {
+            name: stored.get(name) for name in ("lora_alpha", "lora_dropout")
+        }
         own["lora_target_modules"] = (
             sorted({one.rpartition(".")[2] for one in targets}) if isinstance(targets, list) else None
         )

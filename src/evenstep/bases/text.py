@@ -12,9 +12,9 @@ import transformers
 from torch import nn
 
 from evenstep.bases.aux_loss import AuxLoss
-from evenstep.bases.embedding import grow_embedding, token_layers
+from evenstep.bases.embedding import grow_embedding, take_vocabulary, token_layers
 from evenstep.bases.fast.paths import TextPaths, choose_fast_paths
-from evenstep.bases.next_token import sees_later_tokens
+from evenstep.bases.next_token import are_logits_for, sees_later_tokens, summed_cross_entropy
 from evenstep.bases.pretrained import Pretrained
 from evenstep.lib.errors import UserError
 from evenstep.lib.extensions import Conditions, FastPaths
@@ -38,8 +38,9 @@ def target_column(*names: str) -> Column:
 
 
 class TextTask(Pretrained):
-    causal = False
-    """Whether the model predicts each next token."""
+    predicts_labels = False
+    """Whether it is a language model, whose logits are for batch["labels"]. Only then is a loss that the
+    model adds by itself, such as a router's, trained too."""
 
     tokenizer_settings: dict[str, Any] = {}
     longest_row: int | None = 2_000_000  # a tokenizer takes up to 300 bytes for each character
@@ -52,13 +53,30 @@ class TextTask(Pretrained):
     """The tokens that the embedding needs new rows for."""
 
     @cached_property
-    def tokenizer(self) -> Any:
-        source = self.files.holder_of("tokenizer_config.json")
-        tokenizer = self.files.load(transformers.AutoTokenizer, source, **self.tokenizer_settings)
-        if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers silently makes an empty one
-            raise UserError(f"{self.source} has no tokenizer files. Save them there, or change --model.")
+    def causal(self) -> bool:
+        """Whether the model predicts each next token."""
+        return self.auto_class == "AutoModelForCausalLM"
+
+    @cached_property
+    def stored_tokenizer(self) -> Any:
+        tokenizer = self.files.load_tokenizer(self.config.tokenizer_name, **self.tokenizer_settings)
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
+        return tokenizer
+
+    @property
+    def follows_tokenizer(self) -> bool:
+        return self.config.from_scratch and self.config.rules.takes_vocabulary_from_tokenizer
+
+    def load_config(self) -> Any:
+        config = super().load_config()
+        if self.follows_tokenizer:
+            take_vocabulary(config, self.stored_tokenizer)
+        return config
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        tokenizer = self.stored_tokenizer
         # `save` writes the run's limit, which a later run must not take for the model's.
         own_limit = tokenizer.init_kwargs.setdefault("own_max_length", tokenizer.model_max_length)
         tokenizer.model_max_length = min(own_limit, self.positions or math.inf)
@@ -181,8 +199,14 @@ class TextTask(Pretrained):
                 "predict. Change --model or --task."
             )
         aux_loss = AuxLoss(self.causal)
-        self.model_aux_loss = aux_loss if model.can_generate() and aux_loss.is_in(model) else None
+        self.model_aux_loss = aux_loss if self.predicts_labels and aux_loss.is_in(model) else None
         return model
+
+    def loss_for_perplexity(self, model: nn.Module, output: Any, batch: Batch) -> Any:
+        if not (self.predicts_labels and self.causal and "labels" in batch):
+            return None
+        logits = output if are_logits_for(output, batch["labels"]) else self.logits(model, batch)
+        return summed_cross_entropy(logits, batch["labels"])
 
     @cached_property
     def fast_paths(self) -> TextPaths:

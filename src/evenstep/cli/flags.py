@@ -78,6 +78,7 @@ def make_config(
     values: Flags = {"task": task} | kept | given
     options = {name: values.pop(name) for name in own & values.keys()}
     config = Config(**values, task_class=kind, inherited=frozenset(kept))
+    config.trains, config.given = script == "train", frozenset(given)
     config.about_options = {name: about(parser.all_flags[name]) for name in own}
     try:
         config.options = vars(options_of(kind)(**options))
@@ -142,7 +143,7 @@ def parse_remembered(script: Script, parser: Parser, remembered: Flags, given: F
     """Without those that were given again, and those that made sense only beside one that was."""
     replaced = set(given) | ({"max_steps"} if "num_train_epochs" in given else set())
     if script == "eval" and "eval_data" in given:
-        replaced |= {"eval_targets", *(flag.name for flag in fields(ReadingFlags))}
+        replaced |= {"eval_targets", "max_eval_samples", *(flag.name for flag in fields(ReadingFlags))}
     wanted = parser.usable.keys() - replaced
     kept = {name: value for name, value in remembered.items() if name in wanted}
     for name, value in kept.items():
@@ -163,7 +164,8 @@ def recall(script: Script, flags: Flags) -> Flags:
         return {}
     model = absolute(str(model))
     if remembered := recall_run(Path(model), flags):
-        forgotten = {"output_dir", *(name for name, flag in SHARED_FLAGS.items() if flag.affects == "speed")}
+        forgotten = {name for name, flag in SHARED_FLAGS.items() if flag.affects == "speed"}
+        forgotten |= {"output_dir", "tokenizer_name"}  # the tokenizer is saved with the model
         return {name: value for name, value in remembered.items() if name not in forgotten}
     notes = read_model_notes(model, flags.get("revision"))
     if own := private_part(notes):
@@ -196,6 +198,10 @@ def settled(script: Script, config: Config) -> Config:
         raise UserError("The best model is chosen by evaluating: set --eval_strategy to epoch or steps.")
     if config.streaming and (config.num_train_epochs or 1) % 1:
         raise UserError("A stream has no known length: give whole --num_train_epochs, or --max_steps.")
+    if config.streaming and config.max_train_samples:
+        raise UserError(
+            "--max_train_samples can't limit a stream. Give --max_steps, or leave out --streaming."
+        )
     if config.eval_targets and not config.eval_data:
         raise UserError("--eval_targets needs --eval_data, the file with the matching inputs.")
     if config.virtual_devices and script == "train":

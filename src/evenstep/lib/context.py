@@ -18,6 +18,7 @@ class Rules:
     standardizes_targets: bool = True
     splits_long_chats: bool = True
     trains_template_tokens: bool = True
+    takes_vocabulary_from_tokenizer: bool = True
 
     def to_store(self) -> dict[str, Any]:
         """For run.json."""
@@ -43,6 +44,10 @@ class Context:
     options: dict[str, Any] = field(default_factory=dict)
     """The values of the task's `Options`."""
     about_options: dict[str, Any] = field(default_factory=dict)
+    trains: bool = True
+    """False in eval.py."""
+    given: frozenset[str] = frozenset()
+    """The flags that the command or its recipe names."""
     inherited: frozenset[str] = frozenset()
     """The flags that were taken from a run folder, and not given this time."""
     settled: frozenset[str] = frozenset()

@@ -16,6 +16,8 @@ from evenstep.lib.shapes import Shape
 
 MODEL_AUX = "model_aux"
 """The name of the loss that a model adds by itself."""
+CROSS_ENTROPY = "(cross-entropy)"
+"""In evaluation, a language model's. It travels with the losses, but is no part of their sum."""
 PACKING = "packing"
 
 
@@ -79,7 +81,7 @@ class Extensions:
     caches = True
     """Whether another run may reuse the task's examples."""
     flags_to_read: Collection[str] = ()
-    """Flags that only the task can act on. It is an error to set one that the task never reads."""
+    """Data flags that only the task can act on. It is an error to set one that the task never reads."""
     class_names: Sequence[str] = ()
     """Where a row has one class. They help eval.py to tell a label from a file's other columns."""
     keeps_lines = False
@@ -92,6 +94,14 @@ class Extensions:
     """For the message about rows that have none."""
     count_targets: Callable[[dict[str, Any]], float] | None = None
     """For a task that knows an example's targets only after `load`. It replaces `Example.targets`."""
+
+    def has_targets(self, batch: Any) -> bool:
+        """False for a batch that the task's `loss` can't take."""
+        return True
+
+    def doubtful_count(self) -> str | None:
+        """What an example's targets are, if the author of its loss may not expect to be divided by them."""
+        return None
 
     def look_ahead(self, rows: list[Row]) -> None:
         """Called with the rows that `encode` gets next, for work that is quicker in bulk."""
@@ -118,6 +128,10 @@ class Extensions:
     """The layers that `build_model` found no pretrained weights for."""
     model_aux_loss: Callable | None = None
     """For a model that adds a loss of its own: see bases/aux_loss.py."""
+
+    def loss_for_perplexity(self, model: nn.Module, output: Any, batch: Any) -> Tensor | None:
+        """A language model's summed cross-entropy for each example, whatever loss it trains on."""
+        return None
 
     def speed_up(self, model: nn.Module, conditions: Conditions) -> FastPaths:
         """Choose the fast paths. The model is in eval mode, on the CPU."""

@@ -24,9 +24,9 @@ def rates(model: nn.Module, pattern: str) -> Iterator[tuple[Any, str, float]]:
 
 
 def set_dropout(model: nn.Module, rate: float) -> None:
-    """A rate of 0 also ends the dropping of whole layers, and a router's jitter."""
-    for part in model.modules():
-        if isinstance(part, _DropoutNd):
+    """A rate of 0 also ends the dropping of whole layers, and a router's jitter. LoRA's has its own flag."""
+    for name, part in model.named_modules():
+        if isinstance(part, _DropoutNd) and ".lora_dropout." not in name:
             part.p = rate
     for owner, name, _ in rates(model, DROPS_VALUES if rate else f"{DROPS_VALUES}|{DROPS_LAYERS}"):
         setattr(owner, name, rate)

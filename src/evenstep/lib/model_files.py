@@ -15,6 +15,7 @@ from evenstep.lib.errors import UserError, is_out_of_memory
 from evenstep.lib.own_runs import private_part
 from evenstep.lib.storage import (
     ADAPTER_CONFIG,
+    TOKENIZER_FILES,
     model_file,
     model_source,
     read_model_notes,
@@ -62,6 +63,19 @@ class ModelFiles:
         config, adapted = self.load(transformers.AutoConfig, self.base), Path(self.source) / ADAPTED_CONFIG
         with explaining_failure(self.source):
             return type(config).from_pretrained(adapted) if adapted.is_file() else config
+
+    def load_tokenizer(self, name: str | None, **settings: Any) -> Any:
+        """`name` is --tokenizer_name."""
+        source = model_source(name) if name else self.holder_of("tokenizer_config.json")
+        advice = "Save them there, or name a tokenizer with --tokenizer_name, such as openai-community/gpt2."
+        if Path(source).is_dir() and not any(any(Path(source).glob(pattern)) for pattern in TOKENIZER_FILES):
+            raise UserError(f"{source} has no tokenizer files. {advice}")
+        settings |= {"revision": None if name else self.commit, "trust_remote_code": self.trust_remote_code}
+        with explaining_failure(source):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(source, **settings)
+        if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers silently makes an empty one
+            raise UserError(f"{source} has no tokenizer files. {advice}")
+        return tokenizer
 
     def load_generation_config(self) -> Any:
         """Older models keep these settings in config.json."""

@@ -23,10 +23,8 @@ FORMAT = 2
 MODEL_NOTES = "evenstep.json"
 ADAPTER_CONFIG = "adapter_config.json"
 WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
-BESIDE_WEIGHTS = (
-    *("config.json", "*processor_config.json", "*.py", "*.jinja"),
-    *("tokenizer*", "*vocab*", "merges.txt", "*_tokens*.json", "*.model", "*.spm"),
-)
+TOKENIZER_FILES = ("tokenizer*", "*vocab*", "merges.txt", "*_tokens*.json", "*.model", "*.spm")
+BESIDE_WEIGHTS = ("config.json", "*processor_config.json", "*.py", "*.jinja", *TOKENIZER_FILES)
 REPLACE_IT = "Fetch it again. If a run wrote it, delete it, and --resume of that run writes it again."
 
 

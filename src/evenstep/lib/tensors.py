@@ -12,6 +12,10 @@ IGNORED = -100
 """The label of a position that isn't a target."""
 
 
+class Unwritten(np.ndarray):
+    """A value in a row's line that is scored, but too large for predictions.jsonl."""
+
+
 def pad(sequences: Sequence[Any], value: float, length: int | None, *, left: bool = False) -> Tensor:
     """Along each sequence's first axis. Whole numbers give int64, and anything with a float gives float32."""
     arrays = [np.asarray(sequence) for sequence in sequences]

@@ -14,7 +14,6 @@ from evenstep.bases.next_token import next_token_labels, perplexity, summed_cros
 from evenstep.bases.text import target_column, text_column
 from evenstep.lib.errors import UserError
 from evenstep.lib.readers import Column, Row, locate_row
-from evenstep.lib.tensors import pad
 from evenstep.task import Batch, Data, Example, Prediction
 
 PLAIN_TEMPLATE = (
@@ -53,9 +52,7 @@ class Chat(GeneratingTask):
     sample = "sample:chats.jsonl"
     default_model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     auto_class = "AutoModelForCausalLM"
-    lora_task_type = "CAUSAL_LM"
     pipeline_tag = "text-generation"
-    causal = True
     may_chunk_logits = True  # saves time and memory, as long as `loss` is the plain cross-entropy
     target_name = "assistant's turn to learn"
 
@@ -118,7 +115,6 @@ class Chat(GeneratingTask):
                 f"{locate_row(row)}: the model's chat template can't render this row: "
                 f"{str(error).rstrip('.')}. Change the row, or choose a --model whose template can."
             ) from error
-        room = min(kept, (self.positions or kept + self.new_tokens) - self.new_tokens)
         if (lost := conversation.lost_from_last) and self.config.rules.strict:
             raise UserError(
                 f"{locate_row(row)}: the model's chat template leaves out the last answer's {lost}, which "
@@ -132,7 +128,7 @@ class Chat(GeneratingTask):
             data = {
                 "input_ids": ids[start:end],
                 "is_target": targets,
-                "prompt": prompt[-1 if examples else -room :],
+                "prompt": prompt[-1 if examples else -self.prompt_length :],
             }
             examples.append(Example(data, len(targets), sum(targets), len(ids) > kept, conversation.warnings))
         return examples if len(examples) > 1 else examples[0]
@@ -141,26 +137,21 @@ class Chat(GeneratingTask):
         return f"{super().cache_key()} {self.ends} {self.new_tokens}"  # a prompt leaves room for new tokens
 
     def collate(self, examples: list[Data], length: int | None) -> Batch:
-        batch, prompts = self.collate_tokens(examples, length), [example["prompt"] for example in examples]
-        return batch | {
-            "labels": next_token_labels(batch, examples, length),
-            "prompts": {
-                "input_ids": pad(prompts, self.tokenizer.pad_token_id, length, left=True),
-                "attention_mask": pad([[1] * len(prompt) for prompt in prompts], 0, length, left=True),
-            },
-        }
+        batch, prompts = self.collate_tokens(examples, length), self.collate_prompts(examples, length)
+        return batch | {"labels": next_token_labels(batch, examples, length), "prompts": prompts}
 
     def forward(self, model: nn.Module, batch: Batch) -> Tensor:
         return self.logits(model, batch)  # the same as model(**batch["inputs"]).logits, but faster
 
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         """The labels are already shifted by one. Any other loss works too, and then gets whole logits."""
-        return summed_cross_entropy(logits, batch["labels"])
+        return summed_cross_entropy(logits, batch["labels"], self.config.label_smoothing_factor)
 
     def predict(self, model: nn.Module, logits: Tensor, batch: Batch) -> Tensor:
         return self.generate(model, batch["prompts"])
 
     def measure(self, lines: list[Prediction], loss: float) -> dict[str, float]:
+        """`loss` is the cross-entropy alone, whatever `loss` above returns."""
         return {"perplexity": perplexity(loss)} | super().measure(lines, loss)
 
     def show(self, data: Data) -> str:

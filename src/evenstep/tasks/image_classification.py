@@ -42,7 +42,6 @@ class ImageClassification(Classifier):
     default_model = "microsoft/resnet-50"
     auto_class = "AutoModelForImageClassification"
     architectures = ("ForImageClassification",)
-    lora_task_type = ""
     pipeline_tag = "image-classification"
 
     def survey(self, rows: Sequence[Row]) -> dict[str, Any]:
@@ -111,7 +110,8 @@ class ImageClassification(Classifier):
         """One loss for each example. With several labels or numbers, it is their mean."""
         logits, labels = logits.float(), batch["labels"]
         if self.classes.problem == SINGLE:
-            return functional.cross_entropy(logits, labels, reduction="none")
+            smoothing = self.config.label_smoothing_factor
+            return functional.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)
         if self.classes.problem == REGRESSION:
             return self.classes.in_deviations(logits - labels).square().mean(dim=1)
         return functional.binary_cross_entropy_with_logits(logits, labels, reduction="none").mean(dim=1)

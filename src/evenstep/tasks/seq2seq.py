@@ -42,7 +42,6 @@ class Seq2Seq(GeneratingTask):
     default_model = "google-t5/t5-small"
     auto_class = "AutoModelForSeq2SeqLM"
     architectures = ("EncoderDecoder",)
-    lora_task_type = "SEQ_2_SEQ_LM"
     metrics = ("bleu", "chrf", "rouge")
     may_pack = False
     longest_row = None  # only a row's start is tokenized
@@ -127,7 +126,10 @@ class Seq2Seq(GeneratingTask):
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         """Summed over each example's targets. A position whose label is IGNORED adds 0."""
         logits, labels = logits.float().flatten(0, 1), batch["labels"]
-        losses = functional.cross_entropy(logits, labels.flatten(), reduction="none")
+        smoothing = self.config.label_smoothing_factor
+        losses = functional.cross_entropy(
+            logits, labels.flatten(), reduction="none", label_smoothing=smoothing
+        )
         return losses.view_as(labels).sum(dim=1)
 
     def predict(self, model: nn.Module, logits: Tensor, batch: Batch) -> Tensor:

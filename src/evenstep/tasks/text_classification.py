@@ -29,7 +29,6 @@ class TextClassification(Classifier, TextTask):
     default_model = "sentence-transformers/all-MiniLM-L6-v2"
     auto_class = "AutoModelForSequenceClassification"
     architectures = ("ForSequenceClassification",)
-    lora_task_type = "SEQ_CLS"
     pipeline_tag = "text-classification"
     longest_row = None  # only a row's start is tokenized
     may_skip_tokens = True  # the last layer computes only first tokens, if the head reads no other
@@ -65,7 +64,8 @@ class TextClassification(Classifier, TextTask):
         """One loss for each example. With several labels or numbers, it is their mean."""
         logits, labels = logits.float(), batch["labels"]
         if self.classes.problem == SINGLE:
-            return functional.cross_entropy(logits, labels, reduction="none")
+            smoothing = self.config.label_smoothing_factor
+            return functional.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)
         if self.classes.problem == REGRESSION:
             return self.classes.in_deviations(logits - labels).square().mean(dim=1)
         return functional.binary_cross_entropy_with_logits(logits, labels, reduction="none").mean(dim=1)

@@ -29,7 +29,6 @@ class TokenClassification(TextTask):
     default_model = "sentence-transformers/all-MiniLM-L6-v2"
     auto_class = "AutoModelForTokenClassification"
     architectures = ("ForTokenClassification",)
-    lora_task_type = "TOKEN_CLS"
     pipeline_tag = "token-classification"
     metrics = ("seqeval",)
     tokenizer_settings = {"add_prefix_space": True}  # so the first word is tokenized like the others
@@ -118,7 +117,10 @@ class TokenClassification(TextTask):
     def loss(self, logits: Tensor, batch: Batch) -> Tensor:
         """Summed over each example's targets. A position whose label is IGNORED adds 0."""
         logits, labels = logits.float().flatten(0, 1), batch["labels"]
-        losses = functional.cross_entropy(logits, labels.flatten(), reduction="none")
+        smoothing = self.config.label_smoothing_factor
+        losses = functional.cross_entropy(
+            logits, labels.flatten(), reduction="none", label_smoothing=smoothing
+        )
         return losses.view_as(labels).sum(dim=1)
 
     def predict(self, model: nn.Module, logits: Tensor, batch: Batch) -> Tensor:

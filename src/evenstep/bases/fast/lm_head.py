@@ -136,8 +136,8 @@ class LossWithoutLogits:
     labels: Tensor
     losses: Tensor
 
-    def loss_for(self, labels: Tensor) -> Tensor:
-        if labels is not self.labels:
+    def loss_for(self, labels: Tensor, smoothing: float) -> Tensor:
+        if labels is not self.labels or smoothing:
             raise RuntimeError("The chunked head takes only the batch's own labels. Use --fast_paths false.")
         return self.losses
 

@@ -57,6 +57,7 @@ class MicroBatch(NamedTuple):
     targets: Sequence[float] = ()
     """Each member's, where the task counts them only as it loads them."""
 
+    loss_counts: Sequence[dict[str, float]] = ()
     collate_drew: bool = False
     """Whether `collate` drew random numbers, which then depend on who shares the micro-batch."""
 
@@ -130,6 +131,9 @@ class Collator(Dataset):
             loaded.append(self.task.load(data, np.random.default_rng(key) if loads and training else None))
         if extensions.count_targets:
             micro = micro._replace(targets=list(map(extensions.count_targets, loaded)))
+        if overrides(self.task, "loss_counts"):
+            counts = [{name: float(n) for name, n in self.task.loss_counts(data).items()} for data in loaded]
+            micro = micro._replace(loss_counts=counts)
         # A dummy example is a copy of a real one, so that a task never has to tell the difference.
         filled = loaded + loaded[-1:] * (len(micro.ids) - len(loaded))
         host = HostState() if overrides(self.task, "collate") else None

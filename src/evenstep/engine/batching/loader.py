@@ -27,7 +27,7 @@ from evenstep.engine.randomness.generators import seed_from
 from evenstep.engine.randomness.hashing import keys_for
 from evenstep.engine.randomness.keying import Keying
 from evenstep.lib.errors import UserError, is_out_of_memory
-from evenstep.lib.extensions import extensions_of
+from evenstep.lib.extensions import extensions_of, overrides
 from evenstep.lib.layers import remember_buffers
 
 T = TypeVar("T")
@@ -220,7 +220,11 @@ class Loader:
         return batch.examples.sizes() if self.dependence.avoids_padding else None
 
     def with_counts(self, batch: GlobalBatch, micro_batches: list[MicroBatch]) -> GlobalBatch:
-        """Where only the process that loads an example can count its targets, it tells the others."""
+        """Where only the process that loads an example can count its terms, it tells the others."""
+        if overrides(self.module.task, "loss_counts"):
+            pairs = [pair for micro in micro_batches for pair in zip(micro.members, micro.loss_counts)]
+            by_member = dict(sum(from_everyone(self.accelerator, pairs), []))
+            batch = replace(batch, loss_counts=[by_member[member] for member in range(len(batch.ids))])
         if not extensions_of(self.module.task).count_targets:
             return batch
         own = dict.fromkeys(map(str, range(len(batch.ids))), 0.0)

@@ -13,11 +13,12 @@ from evenstep.engine.check.watching import DeviceWatch, LossWatch, WrongDevice, 
 from evenstep.engine.data.splits import Split
 from evenstep.engine.model.building import add_fast_paths, build_on_cpu, refuse_unread_flags
 from evenstep.engine.model.dependence import find_dependence, uneven_examples
+from evenstep.engine.model.measuring import check_loss_counts, try_metrics
 from evenstep.engine.model.module import TaskModule
 from evenstep.engine.model.optimizing import check_optimizers, own_optimizer, own_scheduler
 from evenstep.engine.model.probe import task_loss
 from evenstep.lib.errors import UserError, listing
-from evenstep.lib.extensions import Extensions, extensions_of
+from evenstep.lib.extensions import Extensions, extensions_of, overrides
 from evenstep.lib.probing import locate_error
 from evenstep.task import Batch, Data, Task
 
@@ -93,6 +94,8 @@ def try_task(
             findings += (broken := list(shapes(trial)))
             if not broken:
                 module.dependence = find_dependence(module, config, train, held_out)
+                check_loss_counts(module, train)
+                try_metrics(module, config, held_out)
                 refuse_unread_flags(task, config)
                 findings += [*means(trial), *gradients(trial), *splitting(trial)]
                 return module, [*findings, *fast_against_plain(trial, config, train, held_out)]
@@ -180,6 +183,9 @@ def loss_shape(loss: Tensor | dict[str, Tensor], size: int) -> Iterator[str]:
 
 
 def means(trial: Trial) -> Iterator[str]:
+    if overrides(trial.task, "loss_counts"):
+        yield Unchecked("means in the loss, since one may be right for a loss with a count of its own.")
+        return
     lines = []
     for index in [i for i, count in enumerate(trial.targets) if count > 1][-3:]:
         batch = trial.batch([index])

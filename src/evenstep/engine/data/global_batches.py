@@ -34,6 +34,9 @@ class GlobalBatch:
     counted: np.ndarray | None = None
     """Each example's targets, where they were known only once it was loaded."""
 
+    loss_counts: Sequence[dict[str, float]] = ()
+    """Each example's, if the task defines that method."""
+
     @property
     def targets(self) -> np.ndarray:
         return self.examples.targets if self.counted is None else self.counted
@@ -41,6 +44,15 @@ class GlobalBatch:
     @property
     def target_count(self) -> float:
         return whole_if_can_be(self.targets.sum())
+
+    def counts(self, name: str) -> np.ndarray:
+        """Each example's terms in the loss of this name: its targets, unless the task says otherwise."""
+        own = [counts.get(name, targets) for counts, targets in zip(self.loss_counts, self.targets)]
+        return np.array(own, dtype=float) if own else self.targets
+
+    def count(self, name: str) -> float:
+        """What the loss of this name is divided by."""
+        return float(self.counts(name).sum()) or 1.0
 
 
 def whole_if_can_be(count: float) -> float:

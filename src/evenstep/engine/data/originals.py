@@ -20,16 +20,21 @@ class Originals:
 
 
 def find_originals(
-    source: Source, layouts: Sequence[Layout], rows: Sequence[Row], has_gaps: bool, key: str | None
+    source: Source,
+    layouts: Sequence[Layout],
+    rows: Sequence[Row],
+    key: str | None,
+    has_gaps: bool,
+    whole: bool,
 ) -> Originals | None:
     """None where a row isn't one record of the file, as when a task joins or splits records.
 
-    `key` is that of the rows in the cache.
+    `key` is that of the rows in the cache, and `whole` whether they stand for all of the source.
     """
 
     def make(summary: dict[str, Any]) -> Iterator[Entry]:
         places: list[tuple] = [(row.get("_file"), row.get("_line")) for row in rows]
-        missing, whole = set(places), source.role == "eval"
+        missing = set(places)
         if not layouts or (None, None) in missing or len(missing) < len(places):
             return
         numbers: dict[tuple, int] = {}

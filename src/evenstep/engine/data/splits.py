@@ -50,6 +50,9 @@ class Rows:
     columns: dict[str, Any] = field(default_factory=dict)
     """See `Reader.columns`."""
 
+    is_whole: bool = True
+    """Whether they stand for all of their source."""
+
     @property
     def fingerprint(self) -> dict[str, Any]:
         return {"rows": len(self.rows), "digest": self.digest}
@@ -60,12 +63,18 @@ class Rows:
         paths = (str(value) for row in self.rows for value in row.values() if isinstance(value, Path))
         return [self.rows[0].get("_file"), *paths]
 
+    def first(self, count: int | None) -> "Rows":
+        """For --max_train_samples and --max_eval_samples."""
+        if count is None or count >= len(self.rows):
+            return self
+        return replace(self.take(np.arange(count)), has_gaps=self.has_gaps)
+
     def take(self, indices: np.ndarray) -> "Rows":
         rows = self.rows[indices] if isinstance(self.rows, Stored) else [self.rows[i] for i in indices]
         which = digest(self.digest, indices.astype("<i8"))
         exact, loose = (None if one is None else one[indices] for one in (self.inputs, self.loose_inputs))
         key = self.key and digest(self.key, which)
-        return Rows(rows, which, has_gaps=True, key=key, inputs=exact, loose_inputs=loose)
+        return Rows(rows, which, has_gaps=True, key=key, inputs=exact, loose_inputs=loose, is_whole=False)
 
 
 @dataclass(frozen=True)
@@ -156,6 +165,7 @@ def load_splits(
     else:
         kept, held = hold_out(len(rows.rows), rows.loose_inputs, config)
         rows, eval_rows = rows.take(kept), rows.take(held)
+    rows, eval_rows = rows.first(config.max_train_samples), eval_rows.first(config.max_eval_samples)
     task.state = on_main(accelerator, lambda: fitted_state(task, config, rows.rows, surveyed))
     train = replace(encode(task, config, rows, "train"), surveyed=surveyed)
     if config.streaming:
@@ -204,12 +214,16 @@ def load_eval_split(task: Task, config: Config, accelerator: Accelerator) -> Spl
         rows = load_rows(task, config, source := make_source(task, config, "train"))
         kept, held = hold_out(len(rows.rows), rows.loose_inputs, config)
         is_of_run = "train_data" in config.inherited
+        kept = kept[: config.max_train_samples]
         trained = rows.take(kept).inputs if is_of_run else load_inputs(Path(str(config.model)))
         rows = rows.take(held)
     if not (rows and rows.rows):
         raise UserError("There is nothing to evaluate on: give --eval_data.")
-    refuse_different_data(accelerator, rows)
-    return to_evaluate(task, config, rows, source, trained, accelerator)
+    refuse_different_data(accelerator, rows := rows.first(config.max_eval_samples))
+    split = to_evaluate(task, config, rows, source, trained, accelerator)
+    if config.metrics and "metrics" in config.given and not split.examples.targets.any():
+        raise UserError(f"{source.path} has no labels for --metrics. Leave that out, or give --label_column.")
+    return split
 
 
 def to_evaluate(
@@ -222,7 +236,8 @@ def to_evaluate(
 ) -> Split:
     """`trained` are the hashes of the training inputs, if those are known."""
     writes = accelerator is not None and accelerator.is_main_process
-    originals = find_originals(source, task.layouts, rows.rows, rows.has_gaps, rows.key) if writes else None
+    where = {"has_gaps": rows.has_gaps, "whole": rows.is_whole}
+    originals = find_originals(source, task.layouts, rows.rows, rows.key, **where) if writes else None
     return replace(
         encode(task, config, rows, "eval"),
         originals=originals,

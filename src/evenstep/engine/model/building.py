@@ -15,9 +15,10 @@ from evenstep.cli.task_classes import task_class
 from evenstep.config import Config
 from evenstep.engine.data.splits import Split
 from evenstep.engine.distributed.backend import Backend
-from evenstep.engine.distributed.gathering import from_everyone
+from evenstep.engine.distributed.gathering import from_everyone, on_main
 from evenstep.engine.model.batch_norm import normalize_anywhere
 from evenstep.engine.model.dependence import find_dependence
+from evenstep.engine.model.measuring import check_loss_counts, try_metrics
 from evenstep.engine.model.module import TaskModule
 from evenstep.engine.model.virtual_devices import settle_virtual_devices
 from evenstep.lib import migration, storage
@@ -30,6 +31,13 @@ from evenstep.lib.process import is_on
 from evenstep.lib.storage import digest, model_source, refuse_damaged_model
 from evenstep.lib.stored_runs import read_summary
 from evenstep.task import Data, Task
+
+FLAG_READERS = {
+    "tokenizer_name": "a TextTask, or your own code,",
+    "label_smoothing_factor": "the task's `loss`, as a cross-entropy,",
+    "lora_dropout": "--lora",
+}
+"""Flags that only some tasks act on, and what would."""
 
 
 def make_task(config: Config) -> Task:
@@ -45,18 +53,21 @@ def make_task(config: Config) -> Task:
     task = (config.task_class or task_class(config.task))(WatchedConfig(config))
     task.state = (config.resumed or notes).get("state", {})
     if config.lora and extensions_of(task).lora_task_type is None:
-        raise UserError(f"--lora is for the built-in tasks, not for {config.task}: leave it out.")
+        raise UserError(
+            f"--lora needs a transformers model, and {config.task} builds its own. Derive the task from "
+            "TextTask, or leave the flag out."
+        )
     return task
 
 
 def refuse_unread_flags(task: Task, config: Config, accelerator: Accelerator | None = None) -> None:
     """Once the task has made its data and its model, and has run them."""
     # `fit` may be what reads a flag, and it runs only on the main process of a new run.
-    unread = from_everyone(accelerator, unread_flags(config, extensions_of(task).flags_to_read))[0]
+    readers = FLAG_READERS | dict.fromkeys(extensions_of(task).flags_to_read, "the task's `datasets`")
     stored = config.resumed.get("flags", {})
-    for flag in unread:
+    for flag in from_everyone(accelerator, unread_flags(config, readers))[0]:
         if flag not in config.inherited and getattr(config, flag) != stored.get(flag):
-            raise UserError(f"--{flag} does nothing, unless the task's `datasets` reads self.config.{flag}.")
+            raise UserError(f"--{flag} does nothing, unless {readers[flag]} reads self.config.{flag}.")
 
 
 def build_module(
@@ -89,6 +100,9 @@ def build_module(
     # Where micro-batches keep to one length, a virtual device has several, which may go to any process.
     if config.virtual_devices and not (backend.lockstep or module.dependence[True].avoids_padding):
         backend.busy_processes = min(config.virtual_devices, accelerator.num_processes)
+    on_main(accelerator, lambda: check_loss_counts(module, split))
+    if train:
+        on_main(accelerator, lambda: try_metrics(module, config, held_out))
     refuse_unread_flags(task, config, accelerator)
     if recomputes:
         backend.recompute_activations(module)

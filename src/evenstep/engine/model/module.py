@@ -8,12 +8,13 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from evenstep.engine.randomness.draws import Layout
 from evenstep.lib.errors import UserError
-from evenstep.lib.extensions import FastPaths, extensions_of
+from evenstep.lib.extensions import CROSS_ENTROPY, FastPaths, extensions_of
 from evenstep.lib.layers import batch_norms
 from evenstep.task import Batch, Task
 
@@ -78,15 +79,21 @@ class TaskModule(nn.Module):
         predictions = self.task.predict(self.model, output, batch)
         for value in predictions.values() if isinstance(predictions, dict) else [predictions]:
             refuse_other_shape(value, size, "predict")
-        return losses, predictions
+        plain = extensions_of(self.task).loss_for_perplexity(self.model, output, batch)
+        return losses | (
+            {CROSS_ENTROPY: plain} if plain is not None and len(plain) == size else {}
+        ), predictions
 
     def losses(self, batch: Batch, size: int) -> Losses:
         return self.run(batch, size)[1]
 
     def run(self, batch: Batch, size: int) -> tuple[Any, Losses]:
-        aux_loss = extensions_of(self.task).model_aux_loss  # such as a router's
+        extensions = extensions_of(self.task)
+        aux_loss = extensions.model_aux_loss  # such as a router's
         with aux_loss(self.model, batch) if aux_loss else nullcontext() as added_by_model:
             output = self.task.forward(self.model, batch)
+        if not extensions.has_targets(batch):
+            return output, {"": torch.zeros(size, device=next(self.parameters()).device)}
         return output, named(self.task.loss(output, batch), size) | (added_by_model or {})
 
     def rebuild(self) -> "TaskModule":

@@ -1,5 +1,5 @@
 """Metrics by name: built-in `evaluate` modules that work offline, and any other that `evaluate` can load."""
 
-from evenstep.lib.metrics.by_name import Metric, load_metric
+from evenstep.lib.metrics.by_name import Metric, load_metric, noting_scores, score
 
-__all__ = ["Metric", "load_metric"]
+__all__ = ["Metric", "load_metric", "noting_scores", "score"]

@@ -4,7 +4,8 @@ import math
 import re
 import reprlib
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from numbers import Real
 from typing import Any
@@ -12,10 +13,36 @@ from typing import Any
 import numpy as np
 
 from evenstep.lib.errors import UserError
-from evenstep.lib.metrics.inputs import INPUTS_OF, are_classes, are_numbers
+from evenstep.lib.metrics.inputs import INPUTS_OF, SCORES, are_classes, are_numbers
 
-Metric = Callable[[list, list], dict[str, float]]
+Metric = Callable[[Any, Any], dict[str, float]]
 """Takes predictions and references. A score that is undefined for them is left out of the result."""
+
+
+_noted: list[dict[str, dict[str, float]]] = []
+
+
+def score(
+    names: Sequence[str], predictions: Any, references: Any, probabilities: Sequence[Any] = ()
+) -> dict[str, float]:
+    """All these metrics. One that ranks rows takes their `probabilities` by class, if they have those."""
+    results: dict[str, float] = {}
+    for name in dict.fromkeys(names) if len(references) else ():
+        ranks = INPUTS_OF.get(name) is SCORES and probabilities and probabilities[0] is not None
+        results |= (own := load_metric(name)(probabilities if ranks else predictions, references))
+        for noted in _noted:
+            noted[name] = own
+    return results
+
+
+@contextmanager
+def noting_scores() -> Iterator[dict[str, dict[str, float]]]:
+    """Yields what `score` computes meanwhile, by metric. Their keys don't tell: `glue:mrpc` gives `f1`."""
+    _noted.append({})
+    try:
+        yield _noted[-1]
+    finally:
+        _noted.pop()
 
 
 @cache
@@ -34,31 +61,35 @@ def load_metric(name: str) -> Metric:
         module = evaluate.load(*re.split(r":(?=[\w.-]+$)", name), keep_in_memory=True)
     except Exception as error:  # Loading runs the module's own code, which may raise anything.
         raise UserError(
-            f"--metrics: could not load {name!r} ({summary(error)}). Give the path of an evaluate module, "
+            f"Could not load the metric {name!r} ({summary(error)}). Give the path of an evaluate module, "
             f"its Hub name if you are online, or a built-in name: {', '.join(INPUTS_OF)}."
         ) from error
     return partial(compute_loaded, name, module)
 
 
 def compute_built_in(name: str, predictions: list, references: list) -> dict[str, float]:
-    if not references:
+    if not len(references):
         return {}
     inputs = INPUTS_OF[name]
     if not inputs.fit(predictions, references):
         raise wrong_inputs(name, f"it takes {inputs.description}", predictions, references)
 
-    from evenstep.lib.metrics.offline import Offline, score_classes
+    from evenstep.lib.metrics.offline import Offline, roc_auc, score_classes
 
     # The libraries warn of undefined scores and rare classes, both routine on a small evaluation set.
     with warnings.catch_warnings(action="ignore"):
-        if inputs.kind == "classes" and np.ndim(references[0]):  # evaluate would encode each flag by itself
-            return flatten({name: score_classes(name, *np.array([predictions, references], np.int8))})
+        if inputs is SCORES:
+            return flatten({name: roc_auc(np.array(predictions), np.array(references))})
+        # evaluate would encode each flag or pixel by itself.
+        if inputs.kind == "classes" and (np.ndim(references[0]) or isinstance(references, np.ndarray)):
+            both = np.array([predictions, references], np.int8 if np.ndim(references[0]) else None)
+            return flatten({name: score_classes(name, *both)})
         module = Offline(config_name=name, keep_in_memory=True)
         return flatten(module.compute(predictions=predictions, references=references))
 
 
 def compute_loaded(name: str, module: Any, predictions: list, references: list) -> dict[str, float]:
-    if not references:
+    if not len(references):
         return {}
     if would_truncate(module, predictions, references):
         raise wrong_inputs(name, "it takes whole numbers", predictions, references)
@@ -91,8 +122,8 @@ def flatten(result: Mapping, prefix: str = "") -> dict[str, float]:
 
 def wrong_inputs(name: str, cause: str, predictions: list, references: list) -> UserError:
     return UserError(
-        f"--metrics: {name} cannot score predictions like {reprlib.repr(predictions[0])} against labels like "
-        f"{reprlib.repr(references[0])}: {cause}. Choose a metric that fits this task."
+        f"The metric {name} cannot score predictions like {reprlib.repr(predictions[0])} against labels "
+        f"like {reprlib.repr(references[0])}: {cause}. Choose a metric that fits this task."
     )
 
 

@@ -35,6 +35,16 @@ def are_classes(predictions: list, references: list) -> bool:
     return bool((values == np.floor(values.astype(float))).all())
 
 
+def are_scores(predictions: list, references: list) -> bool:
+    """Not class numbers, which would rank the rows as if the model were sure of each."""
+    if not (are_numbers(predictions, predictions) and are_classes(references, references)):
+        return False
+    scores, true = np.array(predictions), np.array(references)
+    is_flagged = scores.size == true.size and true.min() >= 0 and true.max() <= 1
+    is_numbered = (scores.ndim, true.ndim) == (2, 1) and 0 <= true.min() <= true.max() < scores.shape[1]
+    return scores.dtype.kind == "f" and (is_flagged or is_numbered)
+
+
 def are_texts(predictions: list, references: list) -> bool:
     return is_list_of_strings(predictions) and is_list_of_strings(references)
 
@@ -52,9 +62,11 @@ def is_list_of_strings(value: Any) -> bool:
 
 CLASSES = Inputs("classes", "int64", "class numbers, or lists of 0 and 1 for multi-label rows", are_classes)
 NUMBERS = Inputs("numbers", "float64", "numbers, or equally long lists of numbers", are_numbers)
+SCORES = Inputs("scores", "float64", "a score for each class, as `probabilities` in a row's line", are_scores)
 INPUTS_OF = {
     **dict.fromkeys(("accuracy", "f1", "f1_micro", "precision", "recall", "matthews_correlation"), CLASSES),
     **dict.fromkeys(("pearson", "spearman", "mse", "mae"), NUMBERS),
-    **dict.fromkeys(("bleu", "chrf", "rouge"), Inputs("texts", "string", "texts", are_texts)),
+    "roc_auc": SCORES,
+    **dict.fromkeys(("bleu", "chrf", "rouge", "wer"), Inputs("texts", "string", "texts", are_texts)),
     "seqeval": Inputs("tags", "string", "lists of tags, one for each word", are_tags),
 }

@@ -44,6 +44,18 @@ def score_classes(name: str, predicted: np.ndarray, true: np.ndarray) -> float:
     return getattr(metrics, f"{score}_score")(true, predicted, average=average or "macro", zero_division=0)
 
 
+def roc_auc(scores: np.ndarray, true: np.ndarray) -> float:
+    """Each class against the rest, averaged over those that some rows have and others lack."""
+    from sklearn.metrics import roc_auc_score
+
+    if scores.size != true.size:  # class numbers. Of two classes, the first is only the second's mirror
+        first = int(scores.shape[1] == 2)
+        scores, true = scores[:, first:], true[:, None] == np.arange(first, scores.shape[1])
+    columns = zip(true.reshape(len(true), -1).T, scores.reshape(len(true), -1).T)
+    areas = [roc_auc_score(x, y) for x, y in columns if x.any() and not x.all() and np.isfinite(y).all()]
+    return fmean(areas) if areas else np.nan
+
+
 def score_numbers(name: str, predicted: np.ndarray, true: np.ndarray) -> float:
     if name in ("mse", "mae"):  # not scikit-learn's, which raise on the NaN that a diverged model predicts
         return (np.square if name == "mse" else np.abs)(predicted - true).mean()
@@ -61,7 +73,11 @@ def mean_correlation(correlate: Callable[..., float], true: np.ndarray, predicte
 
 
 def score_texts(name: str, predictions: list[str], references: list[str]) -> dict[str, float]:
-    """Corpus BLEU or chrF to 100, from sacrebleu; or the mean ROUGE F-measures, unstemmed."""
+    """Corpus BLEU or chrF to 100, from sacrebleu; jiwer's WER; or the mean ROUGE F-measures, unstemmed."""
+    if name == "wer":
+        from jiwer import wer
+
+        return {name: wer(references, predictions)}
     if name != "rouge":
         from sacrebleu import BLEU, CHRF
 
