@@ -53,7 +53,10 @@ def evaluate(
                 losses = {name: loss[real] for name, loss in losses.items()}
                 evaluation.add(local_batch.global_batch, ids[real], losses, by_process)
             bar.advance(len(local_batch.global_batch.examples))
-    return evaluation.finish(accelerator)
+    evaluation.finish(accelerator)
+    for name, other in split.others.items():  # with several files in --eval_data
+        evaluation.include(name, evaluate(module, config, other, accelerator, backend))
+    return evaluation
 
 
 @torch.no_grad()
@@ -98,7 +101,9 @@ def run_job(config: Config) -> Result:
         accelerator = Accelerator(
             cpu=job.on_cpu, mixed_precision=job.mixed_precision, kwargs_handlers=[job.timeout]
         )
-        return evaluate_and_save(config, accelerator, job.backend_for(accelerator))
+        backend = job.backend_for(accelerator)
+        with engine.checkpoints_as_models(config, accelerator):  # if --model is one, or an unfinished run
+            return evaluate_and_save(config, accelerator, backend)
 
 
 def run(**flags: Any) -> Result:

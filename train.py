@@ -61,11 +61,11 @@ def train(config: Config, accelerator: Accelerator, backend: Backend) -> Result:
             for local_batch in monitor.remaining_batches():
                 values = train_step(model, optimizer, scheduler, local_batch, config, accelerator, backend)
                 batch, skipped = local_batch.global_batch, not math.isfinite(values["grad_norm"])
-                progress.advance(batch, skipped)
+                progress.advance(batch, values["loss"], skipped)
                 step, status = progress.step, monitor.end_step(local_batch, values["loss"])
 
                 if step % config.logging_steps == 0 or step == 1 or batch.is_last or skipped:
-                    folder.log_step(step, batch, values | status.timing)
+                    folder.log_step(progress, batch, values | status.timing)
                 progress.stop_if_diverged(local_batch.bad_rows(values["loss"]), fp16=bool(accelerator.scaler))
 
                 if eval_split and config.evaluates_after(step, batch.ends_epoch) and not batch.is_last:

@@ -1,6 +1,7 @@
 """The flags that all tasks share. To add one, add a field, and say on it what it affects."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import Field, dataclass, field, fields
 from typing import Any, Literal, NamedTuple
 
@@ -29,6 +30,8 @@ class About(NamedTuple):
     affects: Affects = "examples"  # the default is always safe
     in_eval: bool = True  # whether eval.py has the flag too
     with_model: bool | None = None  # whether model/ remembers the value; unset, it does for a task's option
+    is_model: bool = False  # whether it names a model, and so takes a run or a checkpoint too
+    several: bool = False  # whether it takes a value for each evaluation set
 
 
 def option(default: Any, help: str, **details: Any) -> Any:
@@ -50,9 +53,10 @@ class JobFlags:
     )
     model: str | None = option(
         None,
-        "A Hub name, a model folder or a run folder. Unset: the task's default.",
+        "A Hub name, a model folder, a run folder or a checkpoint. Unset: the task's default.",
         affects="training",
         in_eval=True,
+        is_model=True,
     )
     revision: str | None = option(
         None,
@@ -64,10 +68,17 @@ class JobFlags:
         False, "Run the code that comes with the model.", affects="output", in_eval=True
     )
     tokenizer_name: str | None = option(
-        None, "A Hub name or a folder. Unset: the model's own tokenizer.", affects="training", in_eval=True
+        None,
+        "A Hub name or a folder. Unset: the model's own tokenizer.",
+        affects="training",
+        in_eval=True,
+        is_model=True,
     )
     output_dir: str | None = option(
         None, "The run folder. Unset: a new folder under runs/.", affects="output", in_eval=True
+    )
+    run_name: str | None = option(
+        None, "Names the run in its new folder, the report and the trackers.", affects="output"
     )
     seed: int = option(
         42, "Of new weights, row order and dropout.", least=0, below=2**32, affects="training", in_eval=True
@@ -82,16 +93,21 @@ class DataFlags:
     train_data: str | None = option(
         None, "A file, folder, glob or Hub data set. Unset: the task's bundled sample.", affects="rows"
     )
-    eval_data: str | None = option(None, "Like --train_data. Unset: rows are held out.", affects="rows")
+    eval_data: str | None = option(
+        None,
+        "Like --train_data, or several, each scored apart. Unset: rows are held out.",
+        affects="rows",
+        several=True,
+    )
     train_targets: str | None = option(
         None, "A file whose line n is the target of line n of --train_data.", affects="rows"
     )
     eval_targets: str | None = option(
-        None, "A file whose line n is the target of line n of --eval_data.", affects="rows"
+        None, "A file whose line n is the target of line n of --eval_data.", affects="rows", several=True
     )
     eval_share: float = option(0.1, "The fraction held out when there is no --eval_data.", least=0, below=1)
     max_train_samples: int | None = option(None, "Train on only the first rows.", least=1, affects="rows")
-    max_eval_samples: int | None = option(None, "Evaluate only the first rows.", least=1, affects="rows")
+    max_eval_samples: int | None = option(None, "Evaluate only the first rows.", least=1, affects="scores")
     text_column: str | None = option(None, "The input column: a name, a dotted path or a position from 0.")
     text_pair_column: str | None = option(None, "The second text of a pair.")
     image_column: str | None = option(None, "The image column.")
@@ -204,6 +220,12 @@ class OptimizingFlags:
     lora_dropout: float = option(0.0, "Dropout on the adapters' input.", least=0, below=1, affects="training")
     lora_target_modules: list[str] | None = option(
         None, "Layers that get adapters. Unset: all linear ones.", affects="training"
+    )
+    load_in_4bit: bool = option(
+        False,
+        "Hold the frozen weights in 4 bits; with --lora, that is QLoRA.",
+        affects="training",
+        in_eval=True,
     )
     load_best_model_at_end: bool = option(
         False, "Save the model that evaluated best, not the last one.", affects="training"
@@ -323,8 +345,30 @@ class Config(
             return step % (self.eval_steps or self.logging_steps) == 0
         return self.evaluates == "epoch" and ends_epoch
 
+    @property
+    def other_sets(self) -> list[str]:
+        """The names of the evaluation sets after the first."""
+        return list(self.eval_sets)[1:]
+
+    @contextmanager
+    def on_eval_set(self, name: str) -> Iterator[None]:
+        """Within it, `eval_data` and `eval_targets` are those of another set."""
+
+        def take(name: str) -> None:
+            self.current_set = name
+            for flag, value in self.eval_sets[name].items():
+                setattr(self, flag, value)
+
+        take(name)
+        try:
+            yield
+        finally:
+            take("")
+
     def flat(self, wanted: Callable[[About], object] = lambda flag: True) -> dict[str, Any]:
         """The settings by flag, as config.yaml holds them."""
         shared = {name: getattr(self, name) for name in SHARED_FLAGS if name not in ("resume", "check")}
+        for name in self.eval_sets.get("", ()):
+            shared[name] = shared[name] and [flags[name] for flags in self.eval_sets.values()]
         values, known = shared | self.options, SHARED_FLAGS | self.about_options
         return {name: value for name, value in values.items() if wanted(known.get(name, About()))}

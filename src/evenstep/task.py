@@ -133,6 +133,14 @@ class Task(ABC):
         """What `loss` and `predict` get as `output`."""
         return model(batch["inputs"])
 
+    def build_companion(self, model: nn.Module) -> nn.Module | None:
+        """A frozen model beside the trained one, such as a teacher. Each batch has it as batch["companion"].
+
+        It moves with the model, stays in evaluation mode, and is neither trained nor saved. It is built
+        again on a resume and in eval.py, and must then have the same weights.
+        """
+        return None
+
     def loss_counts(self, data: Data) -> dict[str, float]:
         """A loaded example's terms in each named loss that isn't a sum over its targets: {"dice": 1}."""
         return {}

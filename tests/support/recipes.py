@@ -52,4 +52,5 @@ def shrunk_job(name, folder):
     for part in ("tokenizer", "processor"):
         if hasattr(task, part):
             getattr(task, part).save_pretrained(folder)
-    return [*flags, "--model", folder]
+    others = [f"--{name}={folder}" for name, flag in config.about_options.items() if flag.is_model]
+    return [*flags, "--model", folder, *others]

@@ -48,6 +48,14 @@ class DatasetTask(Task):
 
     @cached_property
     def by_role(self) -> dict[str, Any]:
+        """`datasets` is called once more for each further file in --eval_data."""
+        found = dict(zip(("train", "eval"), self._checked_datasets()))
+        for name in self.config.other_sets:
+            with self.config.on_eval_set(name):
+                found[f"eval {name}"] = self._checked_datasets()[1]
+        return found
+
+    def _checked_datasets(self) -> tuple[Any, Any]:
         seed_host([self.config.seed])  # so that every process draws the same random_split
         pair = self.datasets()
         if not (isinstance(pair, tuple | list) and len(pair) == 2):
@@ -58,7 +66,7 @@ class DatasetTask(Task):
                     f"`datasets` returned a {type(dataset).__name__}, which has no items by number. "
                     "Return a Dataset with __len__ and __getitem__; for a DataLoader, its `.dataset`."
                 )
-        return dict(zip(("train", "eval"), pair))
+        return pair
 
     def _extensions(self) -> Extensions:
         return DatasetExtensions(self)
@@ -93,15 +101,16 @@ class DatasetTask(Task):
     report_kind: Any = property(lambda self: "classes" if self.classifies else "other")
 
     def read(self, source: Source) -> Iterator[Row]:
-        dataset = self.by_role[source.role]
+        named = self.config.current_set
+        dataset = self.by_role[role := f"eval {named}" if named else source.role]
         size = 0 if dataset is None else len(dataset)
         if not size:
             raise UserError(
                 f"`datasets` returned no items for the role `{source.role}`. --{source.role}_data does "
                 f"nothing, unless it reads self.config.{source.role}_data."
             )
-        mark = self.fingerprint(source.role, size)
-        return ({"role": source.role, "item": item, "of": mark} for item in range(size))
+        mark = self.fingerprint(role, size)
+        return ({"role": role, "item": item, "of": mark} for item in range(size))
 
     def fingerprint(self, role: str, size: int) -> str:
         """A digest of a few targets, to notice other data on another process or at a resume."""
@@ -189,7 +198,7 @@ class DatasetTask(Task):
         return [*self.metrics, *(self.config.metrics or ())]
 
     def measure(self, lines: list[Prediction], loss: float) -> dict[str, float]:
-        """With a class for each pixel or token, each that the criterion counts is scored as a row would be."""
+        """Where each pixel or token has a class, those that the criterion counts are scored as rows are."""
         is_plain = self.metric_names and type(self).metric_value is DatasetTask.metric_value
         has_many = is_plain and self.summed and self.summed.of_classes and not self.classifies
         pairs = [(line["prediction"], line["label"]) for line in lines if has_many and "label" in line]
@@ -224,7 +233,7 @@ def lacks_target(item: Any) -> bool:
 class DatasetExtensions(Extensions):
     task: DatasetTask
 
-    caches, seeds_its_loading = False, True
+    caches, seeds_its_loading, numbers_its_rows = False, True, True
     flags_to_read = sorted(OF_FILES)
 
     @property
@@ -235,7 +244,9 @@ class DatasetExtensions(Extensions):
         return self.task.count_targets(loaded)
 
     def has_targets(self, batch: Batch) -> bool:
-        return "targets" in batch or "eval" in self.task.labelled or self.task.by_role["eval"] is None
+        """A task's own `collate` may call them otherwise."""
+        roles = [role for role, dataset in self.task.by_role.items() if dataset is not None]
+        return "targets" in batch or roles == self.task.labelled
 
     def doubtful_count(self) -> str | None:
         task = self.task

@@ -74,7 +74,7 @@ def suits(head: LabelMap, names: list[str], config: Config) -> bool:
         return False
     if len(found) == len(head.names) or not all(map(is_whole, names)):
         return True
-    return bool(read_model_notes(config.model, config.revision))
+    return bool(read_model_notes(config.path_of(config.model), config.revision))
 
 
 def in_order(labels: Collection[Any]) -> list[str]:

@@ -6,12 +6,13 @@ from collections import Counter
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from evenstep.config import Config
-from evenstep.lib.errors import UserError
+from evenstep.lib.errors import UserError, listing
 from evenstep.lib.layers import batch_norms
-from evenstep.lib.probing import holder_of_weights
+from evenstep.lib.model_files import explaining_failure
+from evenstep.lib.storage import MODEL_NOTES, changed_names, model_checksums
 
 TASK_TYPES = {
     "AutoModelForSequenceClassification": "SEQ_CLS",
@@ -50,6 +51,13 @@ def add_adapters(
         raise UserError(f"LoRA can't adapt this model: {error} Set --lora_target_modules.") from error
 
 
+def load_adapter(model: Any, source: str, *, is_trainable: bool) -> Any:
+    import peft
+
+    with explaining_failure(source):
+        return peft.PeftModel.from_pretrained(model, source, is_trainable=is_trainable, torch_device="cpu")
+
+
 def merged(model: Any) -> Any:
     model = model.to("cpu", torch.float32)  # 16 bits would round the adapters away
     uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
@@ -72,20 +80,9 @@ def without_adapters(model: Any) -> Any:
     return model.get_base_model() if hasattr(model, "peft_config") else model
 
 
-def hold_frozen_in(dtype: torch.dtype, model: nn.Module) -> None:
-    """Frozen matrices get `dtype`, since autocast would round them in every pass and keep both copies.
-
-    Trained weights, norms, biases and buffers become float32.
-    """
-    for tensor in (*model.parameters(), *model.buffers()):
-        is_frozen_matrix = isinstance(tensor, nn.Parameter) and tensor.ndim > 1 and not tensor.requires_grad
-        if tensor.is_floating_point():
-            tensor.data = tensor.data.to(dtype if is_frozen_matrix else torch.float32)
-    for part in model.modules():
-        # Otherwise the sum over the layers would be kept in 16 bits too.
-        if isinstance(holder_of_weights(part), nn.Embedding):
-            part.register_forward_hook(output_in_float32)
-
-
-def output_in_float32(module: nn.Module, args: Any, output: Tensor) -> Tensor:
-    return output.float()
+def refuse_changed_base(base: str, before: dict[str, int] | None, source: str) -> None:
+    if changed := before and changed_names(before, model_checksums(base, weights=True)):
+        raise UserError(
+            f"{base} has changed since the adapter was trained on it, in {listing(changed)}. Put the "
+            f"original back or, if it is the same model, delete `base` in {source}/{MODEL_NOTES}."
+        )

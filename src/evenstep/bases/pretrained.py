@@ -1,6 +1,7 @@
 """What the tasks around a transformers model share: loading it, LoRA and saving it."""
 
 import logging
+from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -9,6 +10,8 @@ import torch
 import transformers
 from torch import nn
 
+from evenstep.bases import four_bits, frozen
+from evenstep.bases.added_parts import load_parts, refuse_unfit_parts
 from evenstep.bases.heads import (
     fold_scale,
     has_head,
@@ -17,12 +20,21 @@ from evenstep.bases.heads import (
     rows_to_keep,
     scale_head,
 )
-from evenstep.bases.lora import TASK_TYPES, add_adapters, hold_frozen_in, merged, without_adapters
+from evenstep.bases.lora import (
+    TASK_TYPES,
+    add_adapters,
+    load_adapter,
+    merged,
+    refuse_changed_base,
+    without_adapters,
+)
 from evenstep.config import Config
-from evenstep.lib.errors import UserError, listing
+from evenstep.lib.errors import UserError
 from evenstep.lib.extensions import Extensions
+from evenstep.lib.layers import frozen_type, hold_frozen_in
 from evenstep.lib.model_files import ADAPTED_CONFIG, ModelFiles, explaining_failure
-from evenstep.lib.storage import MODEL_NOTES, changed_names, model_checksums, read_model_notes
+from evenstep.lib.source_code import PACKAGE
+from evenstep.lib.storage import MODEL_NOTES, read_model_notes
 from evenstep.task import Task
 
 logger = logging.getLogger(__name__)
@@ -35,6 +47,8 @@ class Pretrained(Task, Extensions):
 
     auto_class: ClassVar[str]
     is_pretrained = True
+    _parts: Collection[int] = ()
+    """The ids of the modules that `build_model` below has made."""
 
     def _extensions(self) -> Extensions:
         return self
@@ -52,8 +66,11 @@ class Pretrained(Task, Extensions):
 
     @property
     def frozen_type(self) -> torch.dtype:
-        """What autocast would round a frozen matrix to in every pass, so it may as well be held in that."""
-        return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.config.precision, torch.float32)
+        return frozen_type(self.config.precision)
+
+    @property
+    def is_quantized(self) -> bool:  # type: ignore[override]
+        return self.config.load_in_4bit or four_bits.are_in(self.files)
 
     @property
     def source(self) -> str:
@@ -76,6 +93,8 @@ class Pretrained(Task, Extensions):
     def build_model(self) -> nn.Module:
         """In float32 whatever the checkpoint's type, since 16-bit weights would round small updates away."""
         is_adapted = self.config.lora or self.files.is_adapter
+        if self.is_quantized and self.config.trains and not is_adapted:
+            raise UserError("4-bit weights can't be trained. Add --lora, to train adapters beside them.")
         is_narrow = is_adapted and self.frozen_type != torch.float32  # it might not even fit in float32
         settings, own = self.head_settings(), self.model_config
         names = list(settings.get("id2label", {}).values())
@@ -97,7 +116,27 @@ class Pretrained(Task, Extensions):
             model = add_adapters(model, self.config, whole, self.files.commit, **self.lora_settings(model))
         if is_narrow:
             hold_frozen_in(self.frozen_type, model)
+        self._parts = set(map(id, model.modules()))
         return model
+
+    def review_model(self, model: nn.Module) -> None:
+        if self.config.rules.strict:
+            own_save = not type(self).save.__module__.startswith(f"{PACKAGE.name}.")
+            refuse_unfit_parts(self.added_to(model), are_saved=own_save or not self.config.lora)
+
+    def added_to(self, model: nn.Module) -> dict[str, nn.Module]:
+        """The modules that a subclass's `build_model` has put on the loaded model."""
+        return {
+            name: part for name, part in model.named_modules() if self._parts and id(part) not in self._parts
+        }
+
+    def starting_model(self, model: nn.Module) -> nn.Module:
+        """For `build_companion`: the model that the run began from, also in eval.py on the trained one."""
+        return frozen.starting_model(self, model)
+
+    def load_frozen(self, name: str) -> Any:
+        """For `build_companion`: another model of the task's kind. It takes what --model does."""
+        return frozen.load_frozen(self, name)
 
     def relabel(self, model: Any, names: list[str]) -> str:
         """Give a trained head these classes. Returns its layer's name."""
@@ -118,30 +157,30 @@ class Pretrained(Task, Extensions):
                 return auto.from_config(
                     config, dtype=torch.float32, trust_remote_code=files.trust_remote_code
                 )
+        model, self.untrained = self.from_files(files, config, dtype, self.config.load_in_4bit)
+        return model
+
+    def from_files(
+        self, files: ModelFiles, config: Any, dtype: torch.dtype | str, in_4bit: bool
+    ) -> tuple[Any, list[str]]:
+        """The model without its adapter, and the layers that the files have no weights for."""
+        auto, how = getattr(transformers, self.auto_class), {"config": config, "dtype": dtype}
+        if is_quantized := in_4bit or four_bits.are_in(files):
+            how |= four_bits.loading_settings(auto, config, files)
         model, report = files.load(
-            auto,
-            files.base,
-            config=config,
-            dtype=dtype,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
+            auto, files.base, ignore_mismatched_sizes=True, output_loading_info=True, **how
         )
+        if is_quantized:
+            four_bits.compute_as_linear(model)
         new = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
         if self.auto_class == "AutoModel":  # whose pooler only a head would use
             new = {name for name in new if not name.startswith("pooler.")}
-        self.untrained = sorted({name.rpartition(".")[0] for name in new})
-        return model
+        return model, sorted({name.rpartition(".")[0] for name in new})
 
     def with_its_adapter(self, model: Any) -> Any:
-        import peft
-
         config, base, stored = self.config, self.files.base, self.files.adapter
-        before = not config.from_scratch and read_model_notes(self.source).get("base")
-        if changed := before and changed_names(before, model_checksums(base, weights=True)):
-            raise UserError(
-                f"{base} has changed since the adapter was trained on it, in {listing(changed)}. Put the "
-                f"original back or, if it is the same model, delete `base` in {self.source}/{MODEL_NOTES}."
-            )
+        if not config.from_scratch:
+            refuse_changed_base(base, read_model_notes(self.source).get("base"), self.source)
         if stored.get("task_type") not in (None, self.lora_task_type):
             raise UserError(
                 f"{self.source} is an adapter for another task. Make a whole model of it first: train.py "
@@ -161,8 +200,7 @@ class Pretrained(Task, Extensions):
         self.decided["LoRA"] = (
             "the model's own adapters; to train all weights, merge them first with --merge_lora"
         )
-        with explaining_failure(self.source):
-            model = peft.PeftModel.from_pretrained(model, self.source, is_trainable=True, torch_device="cpu")
+        model = load_adapter(model, self.source, is_trainable=True)
         saved = [
             name for name, part in without_adapters(model).named_modules() if hasattr(part, "modules_to_save")
         ]
@@ -185,10 +223,10 @@ class Pretrained(Task, Extensions):
     def save(self, model: Any, folder: Path) -> None:
         fold_scale(model)
         if hasattr(model, "peft_config") and not self.saves_adapter:
-            model = merged(model)
+            model = merged(four_bits.dequantized(model) if self.is_quantized else model)
         inner = without_adapters(model)
         if inner is not model:
-            inner.config.to_json_file(folder / ADAPTED_CONFIG)
+            four_bits.saved_apart(inner.config, self.files, folder).to_json_file(folder / ADAPTED_CONFIG)
         if not inner.can_generate():
             model.save_pretrained(folder)
             return
@@ -205,17 +243,22 @@ class Pretrained(Task, Extensions):
             return ["import transformers", f"model = {load}(folder{trust})"]
         base = "adapter.base_model_name_or_path"
         base = f'f"{{folder}}/{{{base}}}"' if Path(self.files.base).is_dir() else base
+        reading, arguments = four_bits.loading_code(self.files) if self.is_quantized else ([], [])
         return [
             "import peft, transformers",
+            *reading,
             "adapter = peft.PeftConfig.from_pretrained(folder)",
             f'file = transformers.utils.cached_file(folder, "{ADAPTED_CONFIG}")',
             f"config = transformers.AutoConfig.from_pretrained(file{trust})",
             f"base = {load}(",
             f"    {base}, revision=adapter.revision, config=config,",
             f'    dtype="float32", ignore_mismatched_sizes=True{trust},',
+            *arguments,
             ")",
             "model = peft.PeftModel.from_pretrained(base, folder)",
         ]
 
     def restore(self, model: nn.Module, folder: Path) -> None:
-        """`build_model` has loaded the weights."""
+        """`build_model` has loaded all weights but those of the modules that a subclass has added."""
+        if (folder / MODEL_NOTES).is_file():
+            load_parts(self.added_to(model), folder)

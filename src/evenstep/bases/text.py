@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from itertools import chain, pairwise
 from pathlib import Path
@@ -14,10 +15,12 @@ from torch import nn
 from evenstep.bases.aux_loss import AuxLoss
 from evenstep.bases.embedding import grow_embedding, take_vocabulary, token_layers
 from evenstep.bases.fast.paths import TextPaths, choose_fast_paths
+from evenstep.bases.frozen import WithoutAdapters
 from evenstep.bases.next_token import are_logits_for, sees_later_tokens, summed_cross_entropy
 from evenstep.bases.pretrained import Pretrained
 from evenstep.lib.errors import UserError
 from evenstep.lib.extensions import Conditions, FastPaths
+from evenstep.lib.model_files import ModelFiles
 from evenstep.lib.readers import Column, Row
 from evenstep.lib.storage import digest
 from evenstep.lib.tensors import pad
@@ -59,7 +62,9 @@ class TextTask(Pretrained):
 
     @cached_property
     def stored_tokenizer(self) -> Any:
-        tokenizer = self.files.load_tokenizer(self.config.tokenizer_name, **self.tokenizer_settings)
+        tokenizer = self.files.load_tokenizer(
+            self.config.path_of(self.config.tokenizer_name), **self.tokenizer_settings
+        )
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
         return tokenizer
@@ -179,6 +184,23 @@ class TextTask(Pretrained):
         if self.added_tokens:
             grow_embedding(model, len(self.tokenizer), for_lora=self.config.lora)
         return model
+
+    def load_frozen(self, name: str) -> Any:
+        """It is given this task's tokens, so its own tokenizer must number them alike."""
+        model, files = super().load_frozen(name), ModelFiles(self.config, name, is_main=False)
+        theirs, ours = {}, self.tokenizer.get_vocab()
+        with suppress(UserError):  # it may have no tokenizer
+            theirs = files.load_tokenizer(None).get_vocab()
+        if any(ours.get(token, number) != number for token, number in theirs.items()):
+            raise UserError(f"{name} has another tokenizer than {self.source}. Choose two that share one.")
+        return model
+
+    def starting_model(self, model: Any) -> nn.Module:
+        start: Any = super().starting_model(model)
+        size = model.config.get_text_config().vocab_size
+        if not isinstance(start, WithoutAdapters) and start.config.get_text_config().vocab_size < size:
+            grow_embedding(start, size, for_lora=False)
+        return start
 
     def lora_settings(self, model: Any) -> dict[str, Any]:
         tokens = sorted({*self.added_tokens, *self.unlearned_tokens()})

@@ -3,10 +3,12 @@
 import glob
 import math
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +28,8 @@ from evenstep.lib.errors import UserError
 from evenstep.lib.own_runs import code_named, not_asked_for, private_part, refuse_others_code
 from evenstep.lib.process import clean_exit, same_launch
 from evenstep.lib.signals import restoring_signals, surviving_closed_output
-from evenstep.lib.storage import read_model_notes, read_yaml
-from evenstep.lib.stored_runs import read_run_config, read_summary
+from evenstep.lib.storage import as_file_name, read_model_notes, read_yaml
+from evenstep.lib.stored_runs import read_run_config, read_summary, run_of
 
 
 @contextmanager
@@ -163,9 +165,9 @@ def recall(script: Script, flags: Flags) -> Flags:
     if not (model := flags.get("model") or flags.get("model_name_or_path")):
         return {}
     model = absolute(str(model))
-    if remembered := recall_run(Path(model), flags):
+    if remembered := recall_run(run_of(model), flags):
         forgotten = {name for name, flag in SHARED_FLAGS.items() if flag.affects == "speed"}
-        forgotten |= {"output_dir", "tokenizer_name"}  # the tokenizer is saved with the model
+        forgotten |= {"output_dir", "tokenizer_name", "load_in_4bit"}  # model/ has its tokenizer and its bits
         return {name: value for name, value in remembered.items() if name not in forgotten}
     notes = read_model_notes(model, flags.get("revision"))
     if own := private_part(notes):
@@ -198,6 +200,8 @@ def settled(script: Script, config: Config) -> Config:
         raise UserError("The best model is chosen by evaluating: set --eval_strategy to epoch or steps.")
     if config.streaming and (config.num_train_epochs or 1) % 1:
         raise UserError("A stream has no known length: give whole --num_train_epochs, or --max_steps.")
+    if config.load_in_4bit and config.from_scratch:
+        raise UserError("--load_in_4bit is for pretrained weights, which stay frozen. Leave it out.")
     if config.streaming and config.max_train_samples:
         raise UserError(
             "--max_train_samples can't limit a stream. Give --max_steps, or leave out --streaming."
@@ -211,12 +215,39 @@ def settled(script: Script, config: Config) -> Config:
     # Absolute, so that the run folder works from any directory.
     for name in PATH_FLAGS:
         if value := getattr(config, name):
-            setattr(config, name, absolute(value))
+            setattr(config, name, list(map(absolute, value)) if isinstance(value, list) else absolute(value))
+    for name, value in config.options.items():
+        if value and config.about_options[name].is_model:
+            config.options[name] = absolute(value)
+    separate_eval_sets(config)
     config.output_dir = config.output_dir and str(home_path(config.output_dir))
     if config.metrics:
         config.metrics = [with_absolute_file(m) if "/" in m or "." in m else m for m in config.metrics]
     config.task = with_absolute_file(config.task) if ":" in config.task else config.task
     return config
+
+
+def separate_eval_sets(config: Config) -> None:
+    """The config keeps the first one's flags, so that `eval_data` is always one path."""
+    both: Any = config.eval_data, config.eval_targets
+    paths, targets = (value if isinstance(value, list) else [value] for value in both)
+    if config.eval_targets and len(targets) != len(paths):
+        raise UserError(
+            f"--eval_data names {len(paths)} and --eval_targets {len(targets)}. Give one for each."
+        )
+    if len(paths) == 1:
+        return
+    for number, (path, target) in enumerate(zip_longest(paths, targets)):
+        if (name := stem_of(path) if number else "") in config.eval_sets:
+            raise UserError(f"Two of --eval_data would both be scored as `{name}`. Rename one of them.")
+        config.eval_sets[name] = {"eval_data": path, "eval_targets": target}
+    config.eval_data, config.eval_targets = paths[0], targets[0]
+
+
+def stem_of(path: str) -> str:
+    """`test` for test.csv, test.csv.gz and test/*.csv."""
+    names = (re.sub(r"(\.\w+)?\.(gz|bz2|xz|zst|zip)$|\.\w+$", "", part) for part in Path(path).parts[::-1])
+    return next(filter(None, (as_file_name(name) for name in names)), "other")
 
 
 def refuse_other_splits(config: Config, devices: int) -> None:
@@ -235,7 +266,7 @@ def refuse_other_splits(config: Config, devices: int) -> None:
 
 
 def absolute(value: str) -> str:
-    if (path := home_path(value)).exists():
+    if (path := home_path(value)).exists() or run_of(path) != path:  # a checkpoint may be gone by now
         return str(path.absolute())
     is_glob = any(mark in value for mark in "*?") and "://" not in value
     return str(glob.escape(str(Path.cwd())) / path) if is_glob else value

@@ -108,11 +108,15 @@ class Parser(jsonargparse.ArgumentParser):
         flags = {name: as_typed(parsed[keys[name]]) if name in keys else parsed[name] for name in named}
         # A list's single word may hold commas, as a single text may in YAML.
         lists = [name for name in flags if get_origin(self.usable.get(name)) is list]
+        lists += [name for name in flags if name in self.usable and about(self.all_flags[name]).several]
         return flags | {name: as_typed(flags[name] or ["--"]) for name in lists}  # argparse drops a --
 
     def read_value(self, name: str, value: Any) -> Any:
         """One flag's value, from any source: with its type, and within its bounds."""
         value, hint = value.tolist() if hasattr(value, "tolist") else value, self.usable[name]  # NumPy's
+        if about(self.all_flags[name]).several:  # paths, which may hold commas
+            values = list(map(str, value if isinstance(value, list | tuple) else [value]))
+            return values if len(values) > 1 else values[0] if values else None
         if get_origin(hint) is list:
             value = list(value) if isinstance(value, list | tuple) else split_at_commas(value)
         value = self.parse_object({name: value}, defaults=False).as_dict()[name]
@@ -150,7 +154,9 @@ def argument(flag: Field, hint: Any) -> dict[str, Any]:
         return common | {"type": item | str if item in NUMBERS else parse_text, "nargs": "+", "metavar": "X"}
     # Text stays as typed. Read as YAML, a column named null or a prefix with a colon would change.
     if hint is str:
-        return common | {"type": parse_text, "metavar": "TEXT"}
+        return (
+            common | {"type": parse_text, "metavar": "TEXT"} | ({"nargs": "+"} if about(flag).several else {})
+        )
     if get_origin(hint) is Literal and isinstance(get_args(hint)[0], str):
         return common | {"type": parse_text, "metavar": "{" + ",".join(get_args(hint)) + "}"}
     return common | ({"type": hint | str, "metavar": "N"} if hint in NUMBERS else {"type": hint})

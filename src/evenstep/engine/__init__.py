@@ -12,6 +12,7 @@ from evenstep.engine.model.optimizing import own_optimizer, own_scheduler, sched
 from evenstep.engine.reporting.evaluation import Evaluation
 from evenstep.engine.reporting.overview import show_start
 from evenstep.engine.run_folder.eval_folder import EvalFolder
+from evenstep.engine.run_folder.exporting import checkpoints_as_models
 from evenstep.engine.run_folder.monitor import Monitor
 from evenstep.engine.run_folder.results import Result
 from evenstep.engine.run_folder.run import RunFolder

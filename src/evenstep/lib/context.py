@@ -60,7 +60,18 @@ class Context:
     """run.json of the run whose checkpoint this job goes on from."""
     trained_on: dict[str, Any] = field(default_factory=dict)
     """The columns of the training data, and what its labels hold. An evaluation file is held to that."""
+    eval_sets: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """With several, the flags of each, by its name. The first one's is "", and the config holds its flags."""
+    current_set: str = ""
+    exported: dict[str, str] = field(default_factory=dict)
+    """For a flag's value that stands for a checkpoint: the model folder that was made of it."""
+    companion: dict[str, Any] = field(default_factory=dict)
+    """What the run's frozen companion is made from. A run and its model store it."""
     rules: Rules = Rules()
+
+    def path_of(self, model: str | None) -> str:
+        """What to load for the value of --model, or of another flag that names one."""
+        return self.exported.get(model or "", model or "")
 
     def settle(self, **flags: Any) -> None:
         for name, value in flags.items():

@@ -90,6 +90,8 @@ class Extensions:
     """In characters. A longer row is refused before `encode` runs out of memory on it."""
     seeds_its_loading = False
     """Whether `load` seeds the global generators for each example, so that the engine needn't."""
+    numbers_its_rows = False
+    """Whether a row is only an `item`, which predictions.csv then lists in place of the file's columns."""
     target_name = "target"
     """For the message about rows that have none."""
     count_targets: Callable[[dict[str, Any]], float] | None = None
@@ -124,10 +126,14 @@ class Extensions:
     """peft's name for the task, or "" if it has none. Unset, --lora is refused."""
     pipeline_tag: str | None = None
     saves_adapter = False
+    is_quantized = False
     untrained: Sequence[str] = ()
     """The layers that `build_model` found no pretrained weights for."""
     model_aux_loss: Callable | None = None
     """For a model that adds a loss of its own: see bases/aux_loss.py."""
+
+    def review_model(self, model: nn.Module) -> None:
+        """Called with what the task's `build_model` returned."""
 
     def loss_for_perplexity(self, model: nn.Module, output: Any, batch: Any) -> Tensor | None:
         """A language model's summed cross-entropy for each example, whatever loss it trains on."""

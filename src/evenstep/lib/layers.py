@@ -1,10 +1,11 @@
-"""Dropout and BatchNorm: the layers that train in another way than they evaluate."""
+"""Layers that need care: dropout and BatchNorm, which train otherwise than they evaluate, and frozen ones."""
 
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
@@ -76,3 +77,32 @@ def scratch_buffers(module: nn.Module) -> Iterator[None]:
     finally:
         for part, name, buffer in slots:
             setattr(part, name, buffer)
+
+
+def frozen_type(precision: str) -> torch.dtype:
+    """What autocast would round a frozen matrix to in every pass, so it may as well be held in that."""
+    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, torch.float32)
+
+
+def hold_frozen_in(dtype: torch.dtype, model: nn.Module) -> None:
+    """Frozen matrices get `dtype`, since autocast would round them in every pass and keep both copies.
+
+    Trained weights, norms, biases and buffers become float32.
+    """
+    for tensor in (*model.parameters(), *model.buffers()):
+        is_frozen_matrix = isinstance(tensor, nn.Parameter) and tensor.ndim > 1 and not tensor.requires_grad
+        if tensor.is_floating_point():
+            tensor.data = tensor.data.to(dtype if is_frozen_matrix else torch.float32)
+    for part in model.modules():
+        # Otherwise the sum over the layers would be kept in 16 bits too.
+        if isinstance(holder_of_weights(part), nn.Embedding):
+            part.register_forward_hook(output_in_float32)
+
+
+def output_in_float32(module: nn.Module, args: Any, output: Tensor) -> Tensor:
+    return output.float()
+
+
+def holder_of_weights(module: Any) -> nn.Module:
+    """peft's layer for trainable tokens computes with the weight of a layer that it never calls."""
+    return module.base_layer if "trainable_tokens_delta" in module._modules else module

@@ -1,9 +1,11 @@
 """Where a transformers model's files come from: a folder, or one commit on the Hub."""
 
+import copy
 import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +30,13 @@ ADAPTED_CONFIG = "adapted_model_config.json"
 
 
 class ModelFiles:
-    def __init__(self, config: Config, name: str, commit: str | None = None) -> None:
-        """`commit` is the one that a resumed run began with."""
-        self.source, self.trust_remote_code = model_source(name), config.trust_remote_code
-        if config.revision and "revision" not in config.inherited and Path(self.source).is_dir():
+    def __init__(self, config: Config, name: str, commit: str | None = None, *, is_main: bool = True) -> None:
+        """`commit` is the one that a resumed run began with. --revision is only for the main model."""
+        revision = config.revision if is_main else None
+        self.source, self.trust_remote_code = model_source(config.path_of(name)), config.trust_remote_code
+        if revision and "revision" not in config.inherited and Path(self.source).is_dir():
             raise UserError(f"--revision chooses a version on the Hub, but {name} is a folder. Leave it out.")
-        revision, adapter_file = config.revision, model_file(self.source, ADAPTER_CONFIG, config.revision)
+        adapter_file = model_file(self.source, ADAPTER_CONFIG, revision)
         if adapter_file and not Path(self.source).exists():  # an adapter is small, so make it a folder
             with explaining_failure(name):
                 self.source = huggingface_hub.snapshot_download(
@@ -48,6 +51,10 @@ class ModelFiles:
         """The whole model: `source` itself, unless that is an adapter."""
         self.commit = commit or find_commit(self.base, adapter.get("revision") or revision)
 
+    def pinned(self, name: str) -> dict[str, str]:
+        """The commit under this name, if the model is on the Hub."""
+        return {name: self.commit} if self.commit and not Path(name).exists() else {}
+
     def holder_of(self, name: str) -> str:
         """Where to load this file from: the adapter if it has one, and otherwise its base."""
         return self.source if (Path(self.source) / name).exists() else self.base
@@ -59,8 +66,12 @@ class ModelFiles:
                 source, revision=self.commit, trust_remote_code=self.trust_remote_code, **settings
             )
 
+    @cached_property
+    def base_config(self) -> Any:
+        return self.load(transformers.AutoConfig, self.base)
+
     def load_config(self) -> Any:
-        config, adapted = self.load(transformers.AutoConfig, self.base), Path(self.source) / ADAPTED_CONFIG
+        config, adapted = copy.deepcopy(self.base_config), Path(self.source) / ADAPTED_CONFIG
         with explaining_failure(self.source):
             return type(config).from_pretrained(adapted) if adapted.is_file() else config
 

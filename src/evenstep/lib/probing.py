@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from evenstep.lib.layers import scratch_buffers
+from evenstep.lib.layers import holder_of_weights, scratch_buffers
 
 
 def raised(error: Exception) -> str:
@@ -41,11 +41,6 @@ def left_as_found(model: nn.Module) -> Iterator[None]:
             for table, before in zip(tables, kept):
                 table.clear()
                 table.update(before)
-
-
-def holder_of_weights(module: Any) -> nn.Module:
-    """peft's layer for trainable tokens computes with the weight of a layer that it never calls."""
-    return module.base_layer if "trainable_tokens_delta" in module._modules else module
 
 
 @contextmanager

@@ -191,6 +191,10 @@ def sync(path: Path) -> None:
             os.close(handle)
 
 
+def as_file_name(text: str) -> str:
+    return re.sub(r"[^\w.=+-]+", "-", text)[:60].strip("-._")
+
+
 def unused_path(folder: Path, pattern: str) -> Path:
     """The first name that is free, with a number in place of the pattern's `{}`."""
     return next(path for number in count(1) if not (path := folder / pattern.format(number)).exists())

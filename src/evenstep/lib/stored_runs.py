@@ -49,6 +49,33 @@ def read_run_config(folder: Path) -> dict[str, Any]:
     return flags
 
 
+def run_of(model: str | Path | None) -> Path:
+    """The run that a checkpoint lies in. Any other path stays as it is."""
+    path = Path(model or "")
+    is_inside = path.parent.name == "checkpoints" and (path.parent.parent / "run.json").is_file()
+    return path.parent.parent if is_inside else path
+
+
+def run_around(model: str | Path | None) -> Path:
+    """As `run_of`, and also for a run's model/."""
+    return (
+        path.parent if (path := run_of(model)).name == "model" and not (path / "run.json").exists() else path
+    )
+
+
+def is_checkpoint(path: Path) -> bool:
+    """It may have been copied out of its run."""
+    return run_of(path) != path or all((path / name).is_file() for name in ("state.json", "run.json"))
+
+
+def checkpoints_for(model: str) -> list[Path]:
+    """Those that --model may stand for: the one that it names, or an unfinished run's, newest first."""
+    if is_checkpoint(path := Path(model)):
+        return [path]
+    steps = saved_steps(path / "checkpoints") if read_summary(path).get("finished") is False else []
+    return [path / f"checkpoints/step-{step}" for step in steps]
+
+
 def stored_progress(checkpoint: Path) -> dict[str, Any]:
     """Without reading the tensors. Empty if it is damaged."""
     with suppress(OSError, ValueError, KeyError):

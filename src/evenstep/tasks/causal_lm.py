@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -43,7 +44,7 @@ class CausalLM(GeneratingTask):
         """Only for eval.py --max_new_tokens N, which takes each row as a prompt."""
         return super().generates and not self.config.trains and "max_new_tokens" in self.config.given
 
-    @property
+    @cached_property
     def block_size(self) -> int | None:
         """A file of prompts isn't joined, even for a run that was trained on blocks."""
         are_prompts = (

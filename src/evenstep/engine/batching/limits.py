@@ -44,7 +44,7 @@ def token_bytes(model: nn.Module, pairs: int, training: bool) -> float:
 
     tests/engine/data/test_limits.py compares it with the real peaks of common models.
     """
-    shapes = [weight.shape[:2] for weight in multiplied_weights(model) if weight.ndim > 1]
+    shapes = [shape_of(weight)[:2] for weight in multiplied_weights(model) if weight.ndim > 1]
     # The backward pass needs every matrix's input and output, and about as much again from between them.
     in_layers = sum(2 * math.sqrt(rows * columns) for rows, columns in shapes) * (2 + pairs / 200)
     if any(isinstance(part, nn.Conv2d) for part in model.modules()):
@@ -55,7 +55,13 @@ def token_bytes(model: nn.Module, pairs: int, training: bool) -> float:
 
 def count_weights(model: nn.Module) -> tuple[int, int]:
     """The number of all parameters, and of those that each token is multiplied by."""
-    return sum(w.numel() for w in model.parameters()), sum(w.numel() for w in multiplied_weights(model))
+    everything, multiplied = model.parameters(), multiplied_weights(model)
+    return sum(math.prod(shape_of(w)) for w in everything), sum(math.prod(shape_of(w)) for w in multiplied)
+
+
+def shape_of(weight: nn.Parameter) -> tuple[int, ...]:
+    """A 4-bit matrix is held as one column of bytes."""
+    return tuple(getattr(weight, "quant_state", weight).shape)
 
 
 def multiplied_weights(model: nn.Module) -> set[nn.Parameter]:

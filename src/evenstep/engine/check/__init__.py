@@ -15,6 +15,7 @@ from evenstep.engine.data.splits import Split, load_splits
 from evenstep.engine.model.building import make_task
 from evenstep.engine.model.virtual_devices import settle_virtual_devices
 from evenstep.engine.reporting.overview import describe_dependence, describe_fast_paths
+from evenstep.engine.run_folder.exporting import checkpoints_as_models
 from evenstep.engine.run_folder.results import Result
 from evenstep.lib.errors import UserError, plural
 from evenstep.lib.extensions import extensions_of
@@ -31,7 +32,8 @@ CHARACTERS_SHOWN = 600
 def check_task(config: Config) -> Result:
     if is_first():
         show_messages()
-        report_findings(config)
+        with checkpoints_as_models(config):
+            report_findings(config)
     return Result({}, None)
 
 
@@ -60,7 +62,8 @@ def report_findings(config: Config) -> None:
 
 
 def show_data(task: Task, train: Split, held_out: Split | None) -> None:
-    for name, split in (("Training", train), ("Evaluation", held_out)):
+    others = {f"Evaluation ({name})": other for name, other in held_out.others.items()} if held_out else {}
+    for name, split in ({"Training": train, "Evaluation": held_out} | others).items():
         if split is None:
             continue
         examples = split.examples

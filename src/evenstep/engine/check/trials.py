@@ -46,7 +46,8 @@ class Trial:
     targets: list[int]
 
     def batch(self, indices: list[int], length: int | None = None) -> Batch:
-        return self.module.fast_paths.complete(self.task.collate([self.examples[i] for i in indices], length))
+        batch = self.task.collate([self.examples[index] for index in indices], length)
+        return self.module.with_companion(self.module.fast_paths.complete(batch))
 
     def losses(self, indices: list[int], length: int | None = None) -> Tensor:
         return task_loss(self.module(self.batch(indices, length), len(indices)))
@@ -105,7 +106,7 @@ def try_task(
 def devices(trial: Trial) -> Iterator[str]:
     batch = trial.batch([0, 2, 4])
     try:
-        with DeviceWatch(trial.task, trial.module.model, batch), torch.no_grad():
+        with DeviceWatch(trial.task, trial.module, batch), torch.no_grad():
             for mode in (True, False):
                 output = trial.task.forward(trial.module.model.train(mode), batch)
                 trial.task.loss(output, batch)

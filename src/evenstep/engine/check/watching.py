@@ -54,6 +54,8 @@ def loose_tensors(task: object, model: nn.Module) -> Iterator[tuple[Tensor, str]
             fix = "Register it in the model with register_buffer, or as an nn.Parameter."
             if inside:
                 fix = "Make it a part of the model, with nn.ModuleList for a list of layers."
+            if inside and not any(tensor.requires_grad for tensor in inside):
+                fix = "Return a frozen model from `build_companion`."
             why = f"`{owner}.{name}` is neither a parameter nor a buffer, so it won't move with the model"
             yield from ((t, f"{why}. {fix}") for t in (*tensors_in(value), *inside) if id(t) not in moved)
 

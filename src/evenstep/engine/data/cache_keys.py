@@ -51,7 +51,7 @@ def cached_for_task(
 
 def encoder_key(task: Task, config: Config) -> list[Any]:
     """Whatever the model brings to encoding, such as its tokenizer's settings."""
-    files = config.model and model_checksums(model_source(config.model), weights=False)
+    files = config.model and model_checksums(model_source(config.path_of(config.model)), weights=False)
     return [task.cache_key(), extensions_of(task).model_commit or config.model, files]
 
 

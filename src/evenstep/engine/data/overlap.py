@@ -15,6 +15,7 @@ from evenstep.engine.data.global_batches import shuffled
 from evenstep.lib.errors import UserError
 from evenstep.lib.readers import Row
 from evenstep.lib.storage import plain_content, written_aside
+from evenstep.lib.stored_runs import run_around
 from evenstep.task import Task
 
 logger = logging.getLogger(__name__)
@@ -90,7 +91,7 @@ def save_inputs(run: Path, inputs: np.ndarray | None) -> None:
 
 
 def load_inputs(model: Path) -> np.ndarray | None:
-    file = (model.parent if model.name == "model" else model) / INPUTS_FILE
+    file = run_around(model) / INPUTS_FILE
     try:
         return np.load(file) if file.is_file() else None
     except (ValueError, EOFError) as error:

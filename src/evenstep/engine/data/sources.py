@@ -56,14 +56,13 @@ def make_source(task: Task, config: Config, role: Role, *, needs_labels: bool = 
 
 def evaluation_files(config: Config, train_data: str) -> tuple[str, ...]:
     """The files to keep out of training. None where --eval_data contains it, and splits go by name."""
-    found = [
-        path.resolve()
-        for name in (config.eval_data, config.eval_targets)
-        if name
-        for path in files_named(name)
-    ]
-    is_around = any(Path(train_data).resolve().is_relative_to(path) for path in found)
-    return () if is_around or config.eval_data == train_data else tuple(map(str, found))
+    kept_out: list[Path] = []
+    sets = [(one["eval_data"], one["eval_targets"]) for one in config.eval_sets.values()]
+    for data, targets in sets or [(config.eval_data, config.eval_targets)]:
+        found = [path.resolve() for name in (data, targets) if name for path in files_named(name)]
+        is_around = any(Path(train_data).resolve().is_relative_to(path) for path in found)
+        kept_out += [] if is_around or data == train_data else found
+    return tuple(map(str, kept_out))
 
 
 def drawn_sample(script: Path) -> Path:

@@ -90,6 +90,16 @@ class Split(Rows):
     surveyed: dict[str, Any] = field(default_factory=dict)
     """Of a training split: what the task's `survey` found."""
 
+    others: dict[str, "Split"] = field(default_factory=dict)
+    """Of the first evaluation set: the rest, by name."""
+
+    of_all_rows: dict[str, Any] | None = None
+    """The fingerprint from before --max_eval_samples, which may change while the rows stay."""
+
+    @property
+    def fingerprint(self) -> dict[str, Any]:
+        return self.of_all_rows or super().fingerprint
+
     def longest(self, task: Task) -> int:
         """The length of the longest example. A stream's may be yet to come."""
         return max(int(self.examples.lengths.max(initial=1)), (self.stream and task.max_length) or 1)
@@ -165,7 +175,7 @@ def load_splits(
     else:
         kept, held = hold_out(len(rows.rows), rows.loose_inputs, config)
         rows, eval_rows = rows.take(kept), rows.take(held)
-    rows, eval_rows = rows.first(config.max_train_samples), eval_rows.first(config.max_eval_samples)
+    rows = rows.first(config.max_train_samples)
     task.state = on_main(accelerator, lambda: fitted_state(task, config, rows.rows, surveyed))
     train = replace(encode(task, config, rows, "train"), surveyed=surveyed)
     if config.streaming:
@@ -174,11 +184,9 @@ def load_splits(
         train = replace(train, stream=stream, inputs=None)  # most of them are yet to come
     if config.keeps_best and not eval_rows.rows:
         raise UserError("The best model is chosen by evaluating: give --eval_data, or raise --eval_share.")
-    refuse_different_data(accelerator, rows, eval_rows)
+    refuse_different_data(accelerator, rows)
     trained = rows.inputs if len(held) else train.inputs
     held_out = to_evaluate(task, config, eval_rows, source, trained, accelerator) if eval_rows.rows else None
-    if held_out and not held_out.examples.targets.any():
-        raise UserError(f"{source.path} has no labels. To predict them, give it to eval.py after training.")
     remove_unused()
     return train, held_out
 
@@ -219,11 +227,7 @@ def load_eval_split(task: Task, config: Config, accelerator: Accelerator) -> Spl
         rows = rows.take(held)
     if not (rows and rows.rows):
         raise UserError("There is nothing to evaluate on: give --eval_data.")
-    refuse_different_data(accelerator, rows := rows.first(config.max_eval_samples))
-    split = to_evaluate(task, config, rows, source, trained, accelerator)
-    if config.metrics and "metrics" in config.given and not split.examples.targets.any():
-        raise UserError(f"{source.path} has no labels for --metrics. Leave that out, or give --label_column.")
-    return split
+    return to_evaluate(task, config, rows, source, trained, accelerator)
 
 
 def to_evaluate(
@@ -234,15 +238,34 @@ def to_evaluate(
     trained: np.ndarray | None,
     accelerator: Accelerator | None,
 ) -> Split:
-    """`trained` are the hashes of the training inputs, if those are known."""
-    writes = accelerator is not None and accelerator.is_main_process
-    where = {"has_gaps": rows.has_gaps, "whole": rows.is_whole}
-    originals = find_originals(source, task.layouts, rows.rows, rows.key, **where) if writes else None
-    return replace(
-        encode(task, config, rows, "eval"),
-        originals=originals,
-        seen_in_training=count_seen(rows.inputs, trained),
-    )
+    """With the further evaluation sets as its `others`. `trained` are the hashes of the training inputs."""
+
+    def prepared(whole: Rows, source: Source) -> Split:
+        refuse_different_data(accelerator, whole)
+        rows, originals = whole.first(config.max_eval_samples), None
+        if accelerator is not None and accelerator.is_main_process:
+            originals = find_originals(
+                source, task.layouts, rows.rows, rows.key, rows.has_gaps, rows.is_whole
+            )
+        split = encode(task, config, rows, "eval")
+        if not split.examples.targets.any():
+            refuse_unlabelled(config, source)
+        seen = count_seen(rows.inputs, trained)
+        return replace(split, originals=originals, seen_in_training=seen, of_all_rows=whole.fingerprint)
+
+    first = prepared(rows, source)
+    for name in config.other_sets:
+        with config.on_eval_set(name):
+            source = make_source(task, config, "eval", needs_labels=config.trains)
+            first.others[name] = prepared(load_rows(task, config, source), source)
+    return first
+
+
+def refuse_unlabelled(config: Config, source: Source) -> None:
+    if config.trains:
+        raise UserError(f"{source.path} has no labels. To predict them, give it to eval.py after training.")
+    if config.metrics and "metrics" in config.given:
+        raise UserError(f"{source.path} has no labels for --metrics. Leave that out, or give --label_column.")
 
 
 def load_metrics(config: Config) -> None:

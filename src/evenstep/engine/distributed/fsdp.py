@@ -64,9 +64,9 @@ class Fsdp(Backend):
             unit.reshard()
 
     def whole(self, module: Any) -> nn.Module:
-        plain = module.rebuild() if self.accelerator.is_main_process else module
-        targets = plain.state_dict()
-        for name, tensor in module.state_dict().items():
+        plain = module.rebuild(with_companion=False) if self.accelerator.is_main_process else module
+        targets = plain.model.state_dict()
+        for name, tensor in module.model.state_dict().items():
             full = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
             if self.accelerator.is_main_process:
                 targets[name].copy_(full)

@@ -64,15 +64,20 @@ def stored_tensors(folder: Path) -> dict[str, Tensor]:
     return {name: torch.empty(e.size, dtype=e.properties.dtype, device="meta") for name, e in entries.items()}
 
 
+@torch.no_grad()
 def load_tensors(tensors: dict[str, Tensor], folder: Path, backend: Backend) -> None:
     """Fill the tensors in place, each process reading the parts that it holds."""
     targets = {name: backend.to_save(tensor.detach()) for name, tensor in tensors.items()}
-    with plain_errors(), torch.no_grad():
-        dcp.load(targets, storage_reader=TensorReader(folder), no_dist=not backend.sharded)
-        for name, tensor in tensors.items():
-            if tensor.device != targets[name].device:
-                tensor.copy_(targets[name])
+    read_into(targets, folder, sharded=backend.sharded)
+    for name, tensor in tensors.items():
+        if tensor.device != targets[name].device:
+            tensor.copy_(targets[name])
     backend.run_graph()
+
+
+def read_into(tensors: dict[str, Tensor], folder: Path, *, sharded: bool = False) -> None:
+    with plain_errors(), torch.no_grad():
+        dcp.load(dict(tensors), storage_reader=TensorReader(folder), no_dist=not sharded)
 
 
 def all_finite(tensors: Sequence[Tensor], backend: Backend) -> bool:

@@ -32,7 +32,7 @@ AUTOCAST_RULES.impl("scaled_dot_product_attention", attention_in_bf16, "Autocast
 class Xla(Backend):
     name = "XLA"
     lockstep = True
-    _on_host: nn.Module | None = None
+    _on_host: Any = None
 
     def __init__(self, accelerator: Accelerator, precision: str, tf32: bool) -> None:
         super().__init__(accelerator, precision)
@@ -96,8 +96,10 @@ class Xla(Backend):
             torch_xla.sync()
 
     def whole(self, module: Any) -> nn.Module:
-        self._on_host = self._on_host or module.rebuild().float()  # the host has no autocast
-        self._on_host.load_state_dict({name: tensor.cpu() for name, tensor in module.state_dict().items()})
+        if self._on_host is None:  # in float32, since the host has no autocast
+            self._on_host = module.rebuild(with_companion=module.task.generates).float()
+        weights = {name: tensor.cpu() for name, tensor in module.model.state_dict().items()}
+        self._on_host.model.load_state_dict(weights)
         return self._on_host
 
     def to_save(self, tensor: Tensor) -> Tensor:

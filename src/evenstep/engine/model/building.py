@@ -17,6 +17,7 @@ from evenstep.engine.data.splits import Split
 from evenstep.engine.distributed.backend import Backend
 from evenstep.engine.distributed.gathering import from_everyone, on_main
 from evenstep.engine.model.batch_norm import normalize_anywhere
+from evenstep.engine.model.companion import add_companion, stored_companion
 from evenstep.engine.model.dependence import find_dependence
 from evenstep.engine.model.measuring import check_loss_counts, try_metrics
 from evenstep.engine.model.module import TaskModule
@@ -29,29 +30,31 @@ from evenstep.lib.layers import batch_norms, set_dropout
 from evenstep.lib.probing import computing_in_float32
 from evenstep.lib.process import is_on
 from evenstep.lib.storage import digest, model_source, refuse_damaged_model
-from evenstep.lib.stored_runs import read_summary
+from evenstep.lib.stored_runs import read_summary, run_of
 from evenstep.task import Data, Task
 
 FLAG_READERS = {
     "tokenizer_name": "a TextTask, or your own code,",
     "label_smoothing_factor": "the task's `loss`, as a cross-entropy,",
     "lora_dropout": "--lora",
+    "load_in_4bit": "a task around a transformers model",
 }
 """Flags that only some tasks act on, and what would."""
 
 
 def make_task(config: Config) -> Task:
-    notes = storage.read_model_notes(config.model, config.revision)
+    notes = storage.read_model_notes(config.path_of(config.model), config.revision)
     config.trained_on, folder = notes.get("columns") or {}, Path(config.output_dir or "")
     if config.resume and storage.saved_steps(folder / "checkpoints"):
         config.resumed = read_summary(folder)
     if config.resumed or (config.resume and (folder / "model").exists()):
         config.rules = migration.rules_of(config.resumed or read_summary(folder))
     elif "eval_data" in config.inherited and not config.resume:  # eval.py, on the run's own rows
-        config.rules = migration.rules_of(read_summary(Path(str(config.model))))
+        config.rules = migration.rules_of(read_summary(run_of(config.model)))
 
     task = (config.task_class or task_class(config.task))(WatchedConfig(config))
     task.state = (config.resumed or notes).get("state", {})
+    config.companion = stored_companion(config, notes)
     if config.lora and extensions_of(task).lora_task_type is None:
         raise UserError(
             f"--lora needs a transformers model, and {config.task} builds its own. Derive the task from "
@@ -74,7 +77,13 @@ def build_module(
     task: Task, config: Config, backend: Backend, train: Split | None, held_out: Split | None
 ) -> TaskModule:
     """Ready for an optimizer and for `accelerator.prepare`."""
-    module, accelerator, extensions = build_on_cpu(task, config), backend.accelerator, extensions_of(task)
+    accelerator, extensions = backend.accelerator, extensions_of(task)
+    if extensions.is_quantized and (backend.sharded or backend.fixed_shapes):
+        raise UserError(
+            f"4-bit weights can't run {'under FSDP' if backend.sharded else 'on a TPU'}. Use one GPU or DDP, "
+            "or leave out --load_in_4bit. An adapter that was trained so can be merged with --merge_lora."
+        )
+    module = build_on_cpu(task, config)
     split = train or held_out
     assert split
     if extensions.untrained and not train:
@@ -82,10 +91,8 @@ def build_module(
             f"{config.model} has no weights for {listing(extensions.untrained)}, so its scores would be "
             "random. Train it first, or check --task and --labels."
         )
-    # A pretrained model is identified by its files, and any other by its frozen weights.
-    if train and accelerator.is_main_process and not extensions.is_pretrained:
-        frozen = (w.detach().cpu().float().numpy() for w in module.parameters() if not w.requires_grad)
-        module.frozen_digest = digest(list(map(digest, frozen)))
+    if train and accelerator.is_main_process:
+        module.frozen_digest = frozen_digest(module)
     recomputes = config.gradient_checkpointing or is_on("FSDP_ACTIVATION_CHECKPOINTING")
     if config.fast_paths and not config.torch_compile:
         conditions = {"recomputes": recomputes, "fixed_shapes": backend.fixed_shapes}
@@ -112,6 +119,12 @@ def build_module(
     return module
 
 
+def frozen_digest(module: TaskModule) -> str | None:
+    """None for a pretrained model, which is identified by its files."""
+    frozen = (w.detach().cpu().float().numpy() for w in module.model.parameters() if not w.requires_grad)
+    return None if extensions_of(module.task).is_pretrained else digest(list(map(digest, frozen)))
+
+
 def add_fast_paths(module: TaskModule, split: Split, device: torch.device, **conditions: bool) -> None:
     def load_example() -> Data:
         return module.task.load(split.examples.data[0], None)
@@ -121,10 +134,15 @@ def add_fast_paths(module: TaskModule, split: Split, device: torch.device, **con
         module.fast_paths = extensions_of(module.task).speed_up(module.eval().model, given)
 
 
-def build_on_cpu(task: Task, config: Config) -> TaskModule:
+def build_on_cpu(task: Task, config: Config, *, with_companion: bool = True) -> TaskModule:
     """The weights are the same on every process, since all draw from the same seed."""
     torch.manual_seed(config.seed)
+    had = list(vars(task).values())
     model = task.build_model()
+    left_on_task = [
+        v for v in vars(task).values() if isinstance(v, nn.Module) and not any(v is h for h in had)
+    ]
+    extensions_of(task).review_model(model)
     for part in model.modules():
         if isinstance(part, nn.DataParallel | DistributedDataParallel):
             raise UserError(
@@ -134,11 +152,14 @@ def build_on_cpu(task: Task, config: Config) -> TaskModule:
     for norm in batch_norms(model):
         norm.forward = partial(normalize_anywhere, norm.forward)  # type: ignore[method-assign]
     if config.model:
-        restore(task, model, Path(model_source(config.model)))
+        restore(task, model, Path(model_source(config.path_of(config.model))))
     freeze(model, config.freeze or ())
     if config.dropout is not None:
         set_dropout(model, config.dropout)
-    return TaskModule(task, model, partial(build_on_cpu, task, config))
+    module = TaskModule(task, model, partial(build_on_cpu, task, config))
+    if with_companion:
+        add_companion(module, config, left_on_task)
+    return module
 
 
 def restore(task: Task, model: nn.Module, folder: Path) -> None:

@@ -30,7 +30,8 @@ NOT_REPEATABLE = (
 
 def uneven_examples(task: Task, train: Split | None, held_out: Split | None) -> tuple[list[Data], int]:
     """Two to four, shortest first, and the length of the last one: the longest of all."""
-    splits = filter(None, (train, held_out))
+    splits = list(filter(None, (train, held_out, *(held_out.others.values() if held_out else ()))))
+    splits = [split for split in splits if split.examples.targets.any()] or splits  # others may not collate
     places = [(split.examples, index) for split in splits for index in first_of_each_length(split.examples)]
     places.sort(key=lambda place: place[0].lengths[place[1]])
     chosen = [places[rank] for rank in sorted({int(at * (len(places) - 1)) for at in (0, 0.1, 0.3, 1)})]

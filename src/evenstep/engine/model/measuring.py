@@ -71,7 +71,7 @@ def predict_rows(module: TaskModule, split: Split, count: int) -> list[Predictio
     task, examples, lines = module.task, split.examples, []
     labelled = np.unique(examples.with_targets().rows)
     for row in labelled[:: -(-len(labelled) // count)].tolist():
-        loaded = (task.load(examples.data[index], None) for index in np.flatnonzero(examples.rows == row))
+        loaded = (task.load(data, None) for data in examples.take(np.flatnonzero(examples.rows == row)).data)
         predicted = [by_example(try_example(module, data)[1])[0] for data in loaded]
         lines.append({"index": row} | task.decode(split.rows[row], predicted) | {"loss": 1.0})
     return lines

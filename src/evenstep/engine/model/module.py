@@ -53,9 +53,10 @@ class Dependence:
 
 
 class TaskModule(nn.Module):
-    def __init__(self, task: Task, model: nn.Module, build_again: Callable[[], "TaskModule"]) -> None:
+    def __init__(self, task: Task, model: nn.Module, build_again: Callable[..., "TaskModule"]) -> None:
         super().__init__()
         self.task, self.model, self.build_again = task, model, build_again
+        self.companion: nn.Module | None = None
         # What `build_module` finds out:
         self.fast_paths = FastPaths()
         self.dependence = {training: Dependence() for training in (True, False)}
@@ -64,6 +65,8 @@ class TaskModule(nn.Module):
     def train(self, mode: bool = True) -> Self:
         """BatchNorm with frozen weights keeps its statistics frozen too."""
         super().train(mode)
+        if self.companion is not None:
+            self.companion.eval()
         for norm in batch_norms(self):
             if norm.affine and not norm.weight.requires_grad:
                 norm.eval()
@@ -75,7 +78,7 @@ class TaskModule(nn.Module):
             return 0 * min((w for w in self.parameters() if w.grad is not None), key=Tensor.numel).sum()
         if not predict:
             return self.losses(batch, size)
-        output, losses = self.run(batch, size)
+        output, losses = self.run(batch := self.with_companion(batch), size)
         predictions = self.task.predict(self.model, output, batch)
         for value in predictions.values() if isinstance(predictions, dict) else [predictions]:
             refuse_other_shape(value, size, "predict")
@@ -87,8 +90,13 @@ class TaskModule(nn.Module):
     def losses(self, batch: Batch, size: int) -> Losses:
         return self.run(batch, size)[1]
 
+    def with_companion(self, batch: Batch) -> Batch:
+        return (
+            batch if self.companion is None or "companion" in batch else batch | {"companion": self.companion}
+        )
+
     def run(self, batch: Batch, size: int) -> tuple[Any, Losses]:
-        extensions = extensions_of(self.task)
+        batch, extensions = self.with_companion(batch), extensions_of(self.task)
         aux_loss = extensions.model_aux_loss  # such as a router's
         with aux_loss(self.model, batch) if aux_loss else nullcontext() as added_by_model:
             output = self.task.forward(self.model, batch)
@@ -96,9 +104,9 @@ class TaskModule(nn.Module):
             return output, {"": torch.zeros(size, device=next(self.parameters()).device)}
         return output, named(self.task.loss(output, batch), size) | (added_by_model or {})
 
-    def rebuild(self) -> "TaskModule":
+    def rebuild(self, *, with_companion: bool) -> "TaskModule":
         """A module like this one, with new weights, on the CPU."""
-        module = self.build_again()
+        module = self.build_again(with_companion=with_companion)
         module.fast_paths, module.dependence = self.fast_paths, self.dependence
         return module
 

@@ -29,15 +29,17 @@ def model_card(
     sources = {
         "training": config.train_data or task.sample,
         "evaluation": config.eval_data or extensions.eval_sample,
+        **{f"{name} evaluation": config.eval_sets[name]["eval_data"] for name in config.other_sets},
     }
     rows = {
         role: f"{split['rows']:,} rows, " + (f"from {short(sources[role])}" if sources[role] else "held out")
         for role, split in data.items()
-        if split
+        if split and role in sources
     }
     if config.streaming:
         rows["training"] = f"streamed from {short(sources['training'])}"
     settings = without_folders(config.flat(lambda flag: flag.affects in ("examples", "training", "length")))
+    settings |= {"max_eval_samples": config.max_eval_samples}
     settings |= {"task": None, "model": None, "mixed_precision": config.mixed_precision}  # two are above
     if config.max_steps > 0:
         del settings["num_train_epochs"]

@@ -13,6 +13,7 @@ MOST_POINTS = 200
 TITLES = {"learning_rate": "Learning rate", "grad_norm": "Gradient norm"}
 BOOKKEEPING = {"step", "epoch", "examples", "targets", "tokens", "padded_tokens", "seconds", "skipped"}
 BOOKKEEPING |= {"truncated", "seen_in_training"}
+COUNTS = ("_examples", "_targets", "_truncated", "_seen_in_training")  # of a further evaluation set
 STYLE = {
     "svg.fonttype": "none",
     "font.size": 10,
@@ -47,9 +48,11 @@ class Chart:
 
 def draw_charts(log: list[dict]) -> list[Chart]:
     keys = dict.fromkeys(key for entry in log for key in entry)
-    charts = {"Loss": [read_curve(log, "loss"), read_curve(log, "eval_loss")]}
+    means = [entry | {"loss": entry["mean_loss"]} if "mean_loss" in entry else entry for entry in log]
+    charts = {"Loss": [read_curve(means, "loss"), read_curve(log, "eval_loss")]}
     for key in keys:
-        if (name := key.removeprefix("eval_")) == "loss" or name in BOOKKEEPING:
+        name = key.removeprefix("eval_")
+        if name in ("loss", "mean_loss") or name in BOOKKEEPING or (name != key and name.endswith(COUNTS)):
             continue
         curve = read_curve(log, key)
         if name == key:

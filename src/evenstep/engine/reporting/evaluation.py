@@ -40,6 +40,7 @@ class Evaluation:
         self.predictions: list[Prediction] = []
         self.metrics: dict[str, float] = {}
         """Empty if no row has a label."""
+        self.others: dict[str, Evaluation] = {}
 
     def add(
         self,
@@ -69,11 +70,15 @@ class Evaluation:
         """The row whose line of the predictions has this `index`."""
         return self.split.rows[self.split.originals.indices.index(index) if self.split.originals else index]
 
-    def finish(self, accelerator: Accelerator) -> Self:
+    def include(self, name: str, other: Self) -> None:
+        """That of a further evaluation set."""
+        self.others[name] = other
+        self.metrics |= {f"{name}_{key}": value for key, value in other.metrics.items()}
+
+    def finish(self, accelerator: Accelerator) -> None:
         """Compute the metrics on the main process, and give them to all."""
         return_freed_memory()
         self.metrics = on_main(accelerator, self.summarize)
-        return self
 
     def summarize(self) -> dict[str, float]:
         """Fill `predictions`, in input order, and return the metrics."""

@@ -18,7 +18,6 @@ from evenstep.engine.reporting.report import shorten
 from evenstep.engine.reporting.report_tables import spread_rows
 from evenstep.lib.errors import listing, plural, printable
 from evenstep.lib.extensions import extensions_of
-from evenstep.lib.process import same_launch
 from evenstep.lib.terminal import console, is_shown, number
 from evenstep.task import Task
 
@@ -34,6 +33,7 @@ def show_start(
     """`loader` is that of the training data."""
     task, extensions, train = module.task, extensions_of(module.task), loader.split if loader else None
     model = config.model or extensions.default_model or "built by the task"
+    model += " in 4 bits" if extensions.is_quantized else ""
     model += " with LoRA" if config.lora else ""
     model += f"; new layers: {listing(extensions.untrained, 3)}" if extensions.untrained else ""
     overview = {
@@ -44,6 +44,8 @@ def show_start(
             size_of(one, use) for one, use in ((train, "train"), (held_out, "evaluate")) if one
         ),
     }
+    for name, other in held_out.others.items() if held_out else ():
+        overview["Rows"] += f", {size_of(other, f'evaluate as {name}')}"
     if train and loader:
         steps = train.total_steps(config)
         length = f"{steps:,} steps" if steps else "until the stream ends"
@@ -113,7 +115,8 @@ def show_answers(task: Task, evaluation: Evaluation) -> None:
         logger.info(f"\n> {asked}\n{answer}")
 
 
-def show_end(metrics: dict[str, float], folder: Path, files: list[str], *, trained: bool) -> None:
+def show_end(metrics: dict[str, float], folder: Path, files: list[str], command: str = "") -> None:
+    """`command` is that of eval.py, after training."""
     if metrics and is_shown():
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
         table.add_column("Metric")
@@ -122,10 +125,10 @@ def show_end(metrics: dict[str, float], folder: Path, files: list[str], *, train
             table.add_row(printable(name), number(value))
         console.print(table)
     logger.info(f"Saved in {folder}:\n  {'  '.join(files)}")
-    if trained:
-        command = same_launch("eval", "--model", str(folder), "--eval_data", "YOUR_FILE")
+    if command:
         if is_shown():  # not wrapped at a space, so that it can be copied
-            console.print("Next, open report.html, or try the model on your own rows:")
+            what = "try the model on your own rows" if "--eval_data" in command else "score the model again"
+            console.print(f"Next, open report.html, or {what}:")
             console.print(f"  {command}", soft_wrap=True)
     elif "report.html" in files:
         logger.info("Next, open report.html.")

@@ -20,23 +20,26 @@ def write_report(
     path: Path,
     *,
     title: str,
-    kind: Literal["classes", "text", "perplexity", "other"],
     metrics: dict[str, float],
-    scored: list[dict],
-    describe: Callable[[int], str],
     log: list[dict],
     config: dict,
     versions: dict[str, str],
+    kind: Literal["classes", "text", "perplexity", "other"] = "other",
+    scored: list[dict] | None = None,
+    describe: Callable[[int], str] = str,
+    status: str = "",
 ) -> None:
     """`scored` and `log` are the lines of predictions.jsonl and log.jsonl.
 
     `describe` gives the input of the row with that index, and is called only for the rows on the page.
     """
+    scored = scored or []
     scores = report_tables.class_scores(scored) if kind == "classes" else []
     worst = report_tables.worst_rows(scored, ROWS_SHOWN)
     generated = kind == "text" and any(row.get("prediction") is not None for row in scored)
     page = load_template().render(
         title=title,
+        status=status,
         kind=kind,
         rows=len(scored),
         metrics=metrics,

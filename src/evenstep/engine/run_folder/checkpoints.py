@@ -65,14 +65,9 @@ class Checkpoints:
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step}"
 
-    def model_tensors(self) -> dict[str, Tensor]:
-        """Tied weights come once and load in place, so they stay tied. Frozen ones come from --model."""
-        trained = {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}
-        return {f"weights/{name}": tensor for name, tensor in (trained | saved_buffers(self.module)).items()}
-
     def save(self, progress: Progress, summary: dict[str, Any], keep: int) -> None:
         accelerator, path = self.backend.accelerator, self.path(progress.step)
-        partial, tensors = storage.partial_path(path), self.model_tensors()
+        partial, tensors = storage.partial_path(path), model_tensors(self.module)
         weights = [tensor for tensor in tensors.values() if isinstance(tensor, nn.Parameter)]
         if not all(from_everyone(accelerator, all_finite(weights, self.backend))):
             raise Stopped(
@@ -115,14 +110,7 @@ class Checkpoints:
                 storage.discard(self.path(step))
 
     def load_weights(self, step: int) -> None:
-        tensors, stored = self.model_tensors(), stored_tensors(self.path(step))
-        theirs = {(name, tensor.shape) for name, tensor in stored.items() if name.startswith("weights/")}
-        if unlike := sorted(name for name, _ in theirs ^ {(name, t.shape) for name, t in tensors.items()}):
-            raise UserError(
-                f"{self.path(step)} doesn't fit the model, for one at {unlike[0].removeprefix('weights/')}. "
-                "Restore the model and the task as they were, or start a new run."
-            )
-        load_tensors(tensors, self.path(step), self.backend)
+        load_tensors(fitting_tensors(self.module, self.path(step)), self.path(step), self.backend)
 
     def load(self, state: dict[str, Any], may_lack: bool) -> Progress:
         progress, accelerator = Progress(**state["progress"]), self.backend.accelerator
@@ -170,6 +158,24 @@ class Checkpoints:
                     f"{self.path(step)} has no `{name}`, which train.py now names in its `state`. Start a "
                     "new run or, to go on with a fresh one, delete `made_from` in the run's run.json."
                 )
+
+
+def model_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """Tied weights come once and load in place, so they stay tied. Frozen ones come from --model."""
+    trained = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
+    return {f"weights/{name}": tensor for name, tensor in (trained | saved_buffers(module)).items()}
+
+
+def fitting_tensors(module: nn.Module, path: Path) -> dict[str, Tensor]:
+    """The module's, which must be those that the checkpoint has."""
+    tensors, stored = model_tensors(module), stored_tensors(path)
+    theirs = {(name, tensor.shape) for name, tensor in stored.items() if name.startswith("weights/")}
+    if unlike := sorted(name for name, _ in theirs ^ {(name, t.shape) for name, t in tensors.items()}):
+        raise UserError(
+            f"{path} doesn't fit the model, for one at {unlike[0].removeprefix('weights/')}. "
+            "Restore the model and the task as they were, or start a new run."
+        )
+    return tensors
 
 
 def read_outline(path: Path, stored: Iterable[str]) -> dict[str, Any]:

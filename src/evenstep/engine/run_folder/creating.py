@@ -10,6 +10,7 @@ from filelock import FileLock, Timeout
 
 from evenstep.config import PATH_FLAGS, Config
 from evenstep.lib.errors import UserError
+from evenstep.lib.stored_runs import is_checkpoint
 
 RESULTS = ("metrics.json", "predictions.jsonl", "predictions.csv", "report.html")
 RUN_FILES = ("run.json", "config.yaml", "log.jsonl", "model", "checkpoints", *RESULTS)
@@ -21,8 +22,16 @@ def refuse_if_taken(config: Config, *, training: bool) -> None:
         return
     folder = Path(config.output_dir)
     is_run = (folder / "run.json").is_file()
-    found = [name for name in RUN_FILES if (folder / name).exists()]
-    for flag in (flag for flag in PATH_FLAGS if is_among_outputs(getattr(config, flag), folder.absolute())):
+    if is_checkpoint(folder):
+        raise UserError(
+            f"{folder} is a checkpoint. To go on with its run, give the run's folder as --output_dir. To "
+            "start a new run from it, give it as --model."
+        )
+    others = [f"{name}_predictions.{kind}" for name in config.other_sets for kind in ("jsonl", "csv")]
+    found = [name for name in (*RUN_FILES, *others) if (folder / name).exists()]
+    sources = [(flag, getattr(config, flag)) for flag in PATH_FLAGS]
+    sources += [pair for flags in config.eval_sets.values() for pair in flags.items()]
+    for flag in (flag for flag, source in sources if is_among_outputs(source, folder.absolute())):
         raise UserError(f"--{flag} is read from {folder}, so that can't be --output_dir too. Choose another.")
     if found and not (is_run and config.resume):
         advice = "Continue it with --resume, or choose" if is_run and training else "Choose"

@@ -19,7 +19,7 @@ from evenstep.engine.run_folder.resuming import differences
 from evenstep.lib import migration, storage
 from evenstep.lib.errors import UserError, describe_rows, listing
 from evenstep.lib.extensions import extensions_of
-from evenstep.lib.stored_runs import read_summary
+from evenstep.lib.stored_runs import read_summary, run_of
 from evenstep.task import Task
 
 logger = logging.getLogger(__name__)
@@ -63,15 +63,13 @@ class EvalFolder:
             show_speed(evaluation)
             show_answers(task, evaluation)
             written = write_results(folder, folder.absolute().name, task, self.config, evaluation, log=[])
-            show_end(evaluation.metrics, folder, written, trained=False)
+            show_end(evaluation.metrics, folder, written)
         return on_main(self.accelerator, lambda: Result.of(folder))
 
 
-def check_model_of_run(task: Task, config: Config) -> None:
-    folder = Path(str(config.model))
-    if not (summary := read_summary(folder)):
-        return
-    flags, resume = summary["flags"], storage.resume_command(folder)
+def changed_model_files(folder: Path, summary: dict) -> list[Path]:
+    """Those of a run's model/ that may have been edited on purpose. Other weights are refused."""
+    resume = storage.resume_command(folder)
     files = {folder / name: checksum for name, checksum in summary["written"].items() if name[:6] == "model/"}
     changed = [file for file in files if not file.is_file() or storage.checksum(file) != files[file]]
     for file in (file for file in changed if file.suffix == ".safetensors"):
@@ -82,10 +80,17 @@ def check_model_of_run(task: Task, config: Config) -> None:
     migration.refuse_incomplete_model(folder, summary)
     if not summary["finished"]:
         raise UserError(
-            f"{folder} is not finished, and its model/ is from before it was made longer. Finish it with "
-            f"{resume}, or give --model {folder / 'model'} to evaluate the earlier model."
+            f"{folder} is not finished and has no checkpoint. Its model/ is from before it was made longer: "
+            f"to evaluate that, give --model {folder / 'model'}."
         )
+    return changed
 
+
+def check_model_of_run(task: Task, config: Config) -> None:
+    if not (summary := read_summary(folder := run_of(config.model))):
+        return
+    flags = summary["flags"]
+    changed = [] if config.model in config.exported else changed_model_files(folder, summary)
     edits = differences(config, flags, ("rows", "examples", "scores"))
     named = [edits[name] for name in edits if name in config.inherited and name not in PATH_FLAGS]
     named += [f"{file} has changed" for file in changed if file.name != "README.md"]
@@ -99,7 +104,7 @@ def check_model_of_run(task: Task, config: Config) -> None:
 
 def check_rows_of_run(task: Task, config: Config, split: Split) -> None:
     """Held-out rows are drawn again. If the draw differs, it includes rows that the model trained on."""
-    summary = read_summary(Path(str(config.model)))
+    summary = read_summary(run_of(config.model))
     if not summary or (config.eval_data and "eval_data" not in config.inherited):
         return
     before, now = summary["data"].get("evaluation"), split.fingerprint

@@ -24,16 +24,32 @@ Fingerprints = dict[str, Any]
 
 
 def fingerprints(module: TaskModule, config: Config, examples: Examples) -> Fingerprints:
-    """Trained weights come from the checkpoint, so those of --model count only if some are frozen."""
-    task, is_frozen = module.task, not all(weight.requires_grad for weight in module.parameters())
-    base = extensions_of(task).base_model or (config.model and model_source(config.model))
     loop = find_spec(f"{PACKAGE.name}.train")
-    return code_fingerprints(task) | {
+    return {
+        **code_fingerprints(module.task),
+        **model_fingerprints(module, config),
         "loop": loop and source_digest(Path(str(loop.origin))),
-        "model": model_checksums(base, weights=is_frozen and not config.from_scratch) if base else {},
-        "frozen": module.frozen_digest,
         "examples": digest(examples.numbers.astype("<i4"), list(numbers_in(examples))),
     }
+
+
+def model_fingerprints(module: TaskModule, config: Config) -> Fingerprints:
+    """Trained weights come from the checkpoint, so those of --model count only if some are frozen."""
+    is_frozen = not all(weight.requires_grad for weight in module.model.parameters())
+    base = extensions_of(module.task).base_model or (
+        config.model and model_source(config.path_of(config.model))
+    )
+    files = model_checksums(base, weights=is_frozen and not config.from_scratch) if base else {}
+    return {"model": files, "frozen": module.frozen_digest}
+
+
+def changed_model(before: Fingerprints, now: Fingerprints) -> list[str]:
+    changes = []
+    if files := changed_names(before["model"], now["model"]):
+        changes.append(f"the model that it began from has changed, in {listing(files, 5)}")
+    if before["frozen"] != now["frozen"]:
+        changes.append("the frozen weights that `build_model` makes have changed")
+    return changes
 
 
 def code_fingerprints(task: Task) -> Fingerprints:
@@ -79,13 +95,9 @@ def compare_fingerprints(before: Fingerprints, now: Fingerprints) -> tuple[list[
     Code may change, so that a crash can be fixed and the run resumed. An edit of the user's task is refused
     only if the examples change too. An edit of the package is never refused, since it may be an upgrade.
     """
-    refused, named = [], []
-    if files := changed_names(before["model"], now["model"]):
-        refused.append(f"the model that it began from has changed, in {listing(files, 5)}")
+    refused, named = changed_model(before, now), []
     if files := changed_code(before, now):
         named.append(f"the code has changed, in {listing(files, 5)}")
-    if before["frozen"] != now["frozen"]:
-        refused.append("the frozen weights that `build_model` makes have changed")
     if before["examples"] != now["examples"]:
         if files := edited(before["own_code"], now["own_code"]):
             refused.append(f"the rows are encoded otherwise, after an edit of {listing(files, 5)}")

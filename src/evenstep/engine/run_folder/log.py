@@ -13,12 +13,15 @@ from accelerate import Accelerator
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, filter_trackers, get_available_trackers
 
 from evenstep.config import Config
+from evenstep.engine.reporting.sharing import without_folders
 from evenstep.lib import storage
 from evenstep.lib.errors import UserError
 
 logger = logging.getLogger(__name__)
 
 MOST_SENT_AGAIN = 1000  # as many as TensorBoard shows
+NAMED_BY = {"wandb": "name", "trackio": "name", "mlflow": "run_name"}
+"""The argument by which a tracker takes a run's name. The others have it among the settings."""
 
 
 def tracker_names(config: Config) -> list[str]:
@@ -91,7 +94,10 @@ class Log:
         names = tracker_names(config)
         accelerator.log_with = filter_trackers(names, accelerator.logging_dir)
         project = ("wandb" in names and os.environ.get("WANDB_PROJECT")) or "evenstep"
-        accelerator.init_trackers(project, init_kwargs={"wandb": {"id": run_id, "resume": "allow"}})
+        options = {name: {key: config.run_name} if config.run_name else {} for name, key in NAMED_BY.items()}
+        options["wandb"] |= {"id": run_id, "resume": "allow"}
+        accelerator.init_trackers(project, init_kwargs=options)
+        self.settings = config.flat() | {"run_name": config.run_name or folder.absolute().name}
         for tracker in accelerator.trackers:
             if tracker.name != "tensorboard":
                 tracker.store_init_configuration({name: str(value) for name, value in config.flat().items()})
@@ -111,6 +117,19 @@ class Log:
         for tracker in self.accelerator.trackers:
             if tracker.name != "wandb" or identity(entry) not in self.sent:
                 tracker.log(values, step=entry["step"])
+
+    def write_hparams(self, metrics: dict[str, float]) -> None:
+        """For TensorBoard's table of runs. The other trackers have had the settings from the start."""
+        settings = {
+            name: value if isinstance(value, int | float) else str(value)
+            for name, value in without_folders(self.settings).items()
+            if value is not None
+        }
+        step, final = self.entries[-1]["step"] if self.entries else 0, finite_or_null(metrics)
+        scores = {f"final/{name}": value for name, value in final.items() if isinstance(value, int | float)}
+        for tracker in (tracker for tracker in self.accelerator.trackers if tracker.name == "tensorboard"):
+            tracker.writer.flush()
+            tracker.writer.add_hparams(settings, scores, run_name=".", global_step=step)
 
     def sync(self) -> None:
         os.fsync(self.file.fileno())

@@ -1,6 +1,7 @@
 """Putting a run's results in place of its earlier ones, with no loss of what the user added or edited."""
 
 import logging
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -40,10 +41,9 @@ def install(staged: Path, folder: Path, written: Written) -> None:
         storage.sync(path)
 
     def is_edited(name: str) -> bool:
-        return (folder / name).is_file() and storage.checksum(folder / name) not in (
-            written.get(name),
-            new.get(name),
-        )
+        file = folder / name
+        is_known = not file.is_file() or storage.checksum(file) in (written.get(name), new.get(name))
+        return not (is_known or is_sealed(file))
 
     links = [name for name in tops if (folder / name).is_symlink()]  # what they lead to is not in this folder
     edited = [name for name in (*new, *stale) if name.split("/")[0] not in links and is_edited(name)]
@@ -60,6 +60,20 @@ def install(staged: Path, folder: Path, written: Written) -> None:
     for path in {(folder / name).parent for name in new}:
         storage.sync(path)
     written |= new
+
+
+def seal(page: Path) -> None:
+    """End a page with its own checksum. It is then known as unedited, whenever the run is killed."""
+    page.write_bytes((content := page.read_bytes()) + seal_for(content))
+
+
+def is_sealed(file: Path) -> bool:
+    content, size = file.read_bytes() if file.suffix == ".html" else b"", len(seal_for(b""))
+    return content[-size:] == seal_for(content[:-size])
+
+
+def seal_for(content: bytes) -> bytes:
+    return f"<!-- {zlib.crc32(content):08x} -->\n".encode()
 
 
 def set_aside(folder: Path, names: list[str], reason: str) -> None:

@@ -11,14 +11,16 @@ from typing import Any
 from evenstep.engine.reporting.evaluation import Evaluation
 from evenstep.engine.run_folder.log import finite_or_null
 from evenstep.lib import storage
+from evenstep.lib.extensions import extensions_of
 from evenstep.lib.readers import Original
 from evenstep.task import Prediction
 
 FORMULA = re.compile(r"(?!-\d+([.,]\d+)?([eE][-+]?\d+)?\Z)(\s*[=+\-@]|[\t\r])")  # a plain number is none
 
 
-def write_predictions(folder: Path, evaluation: Evaluation) -> list[str]:
+def write_predictions(folder: Path, evaluation: Evaluation, prefix: str = "") -> list[str]:
     """Returns the names of the files."""
+    jsonl, table = f"{prefix}predictions.jsonl", f"{prefix}predictions.csv"
     originals = evaluation.split.originals
     records = list(originals.records) if originals else []  # each pass over the cache would unpickle them
     by_index = {
@@ -27,15 +29,17 @@ def write_predictions(folder: Path, evaluation: Evaluation) -> list[str]:
     by_index |= {line["index"]: line for line in evaluation.predictions}
     lines = list(by_index.values())
     with (
-        storage.written_aside(folder / "predictions.jsonl") as partial,
+        storage.written_aside(folder / jsonl) as partial,
         partial.open("w", encoding="utf-8") as file,
     ):
         file.writelines(json.dumps(finite_or_null(line)) + "\n" for line in lines)
+    if not records and evaluation.config.eval_data and extensions_of(evaluation.task).numbers_its_rows:
+        records = [Original("", 0, [("item", row["item"])]) for row in evaluation.split.rows]
     if not records or any(record.cells is None for record in records):
-        return ["predictions.jsonl"]
-    with storage.written_aside(folder / "predictions.csv") as partial:
+        return [jsonl]
+    with storage.written_aside(folder / table) as partial:
         write_table(partial, records, lines)
-    return ["predictions.jsonl", "predictions.csv"]
+    return [jsonl, table]
 
 
 def write_table(path: Path, records: Sequence[Original], lines: list[Prediction]) -> None:

@@ -49,9 +49,21 @@ class Progress:
     evaluations_since_best: int = 0
     stopped_early: bool = False
 
-    def advance(self, batch: GlobalBatch, skipped: bool) -> None:
+    unlogged_loss: float = 0.0
+    unlogged_steps: int = 0
+    """Since the last logged step: the sum of the finite losses, and their number."""
+
+    def advance(self, batch: GlobalBatch, loss: float, skipped: bool) -> None:
         self.step, self.position, self.awaits_evaluation = self.step + 1, batch.position, batch.is_last
         self.skipped_in_a_row = self.skipped_in_a_row + 1 if skipped else 0
+        if math.isfinite(loss):
+            self.unlogged_loss, self.unlogged_steps = self.unlogged_loss + loss, self.unlogged_steps + 1
+
+    def take_mean_loss(self) -> float:
+        """The mean since it was last taken."""
+        mean = self.unlogged_loss / self.unlogged_steps if self.unlogged_steps else math.nan
+        self.unlogged_loss, self.unlogged_steps = 0.0, 0
+        return mean
 
     def stop_if_diverged(self, bad_rows: str, fp16: bool) -> None:
         """`bad_rows` names those whose loss was not finite in this step."""

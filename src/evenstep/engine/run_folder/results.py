@@ -21,6 +21,7 @@ from evenstep.engine.reporting.evaluation import Evaluation
 from evenstep.engine.reporting.report import write_report
 from evenstep.engine.reporting.sharing import path_from, without_folders
 from evenstep.engine.run_folder.log import finite_or_null
+from evenstep.engine.run_folder.own_files import seal
 from evenstep.engine.run_folder.predictions import write_predictions
 from evenstep.lib import storage
 from evenstep.lib.errors import UserError
@@ -62,29 +63,31 @@ def local_base(task: Task) -> str | None:
 
 
 def save_model(
-    run: Path,
-    staged: Path,
+    folder: Path,
+    final: Path,
     task: Task,
     config: Config,
     model: nn.Module,
     metrics: dict,
     summary: dict[str, Any],
 ) -> None:
-    """Write `model/` into `staged`, from where it will be moved into `run`."""
+    """Write the model as the new `folder`, which will be moved to `final`."""
     flags, unsaid = config.flat(lambda f: f.with_model), config.flat(lambda f: f.with_model is None)
     flags |= {name: value for name, value in config.options.items() if name in unsaid}
     notes = {"format": storage.FORMAT, "flags": without_folders(flags), "state": summary["state"]}
     notes["columns"] = summary["columns"]
     if extensions_of(task).saves_adapter:
         notes["base"] = summary["made_from"]["model"]
-    (folder := staged / "model").mkdir()
+    folder.mkdir()
     task.save(model, folder)
     if (base := local_base(task)) and (file := folder / storage.ADAPTER_CONFIG).exists():
-        place = {"base_model_name_or_path": path_from(run / "model", Path(base))}
+        place = {"base_model_name_or_path": path_from(final, Path(base))}
         storage.write_json(file, json.loads(file.read_bytes()) | place)
-    if base or notes["flags"] != flags:
+    companion = {"companion": summary["companion"]} if summary.get("companion") else {}
+    notes |= {key: without_folders(record) for key, record in companion.items()}
+    if base or notes["flags"] != flags or notes.get("companion") != companion.get("companion"):
         notes["run"] = storage.digest(summary["id"])
-        keep_private(storage.as_json(notes), storage.as_json({"flags": flags, "base": base}))
+        keep_private(storage.as_json(notes), storage.as_json({"flags": flags, "base": base} | companion))
     storage.write_json(folder / storage.MODEL_NOTES, notes)
     for weights in folder.rglob("*.safetensors"):  # safetensors lets only their owner read them
         with suppress(OSError):  # not every file system has modes
@@ -106,7 +109,7 @@ def merge_adapters(folder: Path, staged: Path, task: Task, config: Config, summa
     (staged / "adapter").mkdir()
     for file in filter(Path.is_file, (folder / "model").iterdir()):
         shutil.copy(file, staged / "adapter")
-    save_model(folder, staged, task, config, model, Result.of(folder).metrics, summary)
+    save_model(staged / "model", folder / "model", task, config, model, Result.of(folder).metrics, summary)
 
 
 def write_results(
@@ -114,6 +117,8 @@ def write_results(
 ) -> list[str]:
     """Returns the names of the files. Rows without labels give predictions only."""
     written, metrics = (write_predictions(folder, evaluation), evaluation.metrics) if evaluation else ([], {})
+    for name, other in evaluation.others.items() if evaluation else ():
+        written += write_predictions(folder, other, prefix=f"{name}_")
     if evaluation and not metrics:
         return written
     storage.write_json(folder / "metrics.json", finite_or_null(metrics))
@@ -132,22 +137,43 @@ def write_results(
     return ["metrics.json", *written, "report.html"]
 
 
+def write_progress_report(folder: Path, title: str, config: Config, log: list, step: int) -> None:
+    """report.html of a run that isn't finished: its curves, and the scores of its last evaluation."""
+    last: dict = next((entry for entry in reversed(log) if "loss" not in entry), {})
+    metrics = {name[5:]: value for name, value in last.items() if name[:5] == "eval_" and value is not None}
+    status = f"The run is not finished. This is its state at step {step:,}"
+    write_report(
+        folder / "report.html",
+        title=title,
+        status=status + (f", with the scores of step {last['step']:,}." if metrics else "."),
+        metrics=metrics,
+        log=log,
+        config=without_folders(config.flat()),
+        versions=versions(),
+    )
+    seal(folder / "report.html")
+
+
 def summary_of(module: TaskModule, config: Config, train: Split, held_out: Split | None) -> dict[str, Any]:
     """What run.json holds from the start."""
     task, extensions = module.task, extensions_of(module.task)
     state = task.state
     if extensions.is_pretrained:  # whose config holds the labels
         state = {key: value for key, value in state.items() if (key, value) not in train.surveyed.items()}
+    others = (
+        {f"{name} evaluation": one.fingerprint for name, one in held_out.others.items()} if held_out else {}
+    )
     return {
         "format": storage.FORMAT,
         "finished": False,
         "steps": train.total_steps(config),
-        "data": {"training": train.fingerprint, "evaluation": held_out and held_out.fingerprint},
+        "data": {"training": train.fingerprint, "evaluation": held_out and held_out.fingerprint} | others,
         "rules": config.rules.to_store(),
         "versions": versions(),
         "precision": config.precision,
         "model_commit": extensions.model_commit,
         "base": local_base(task),
+        "companion": config.companion,
         "flags": storage.as_json(config.flat()),
         "columns": config.trained_on,
         "surveyed": train.surveyed,

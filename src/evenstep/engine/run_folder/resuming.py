@@ -24,8 +24,9 @@ def differences(config: Config, earlier: dict[str, Any], fixed: tuple[str, ...])
     now = as_json(config.flat(lambda flag: flag.affects in fixed))
     before = now | Config().flat() | earlier  # a flag that was added since had its default
     now["task"], before["task"] = Path(config.task).name, Path(before["task"]).name
-    if has_moved(before["model"], config.model):
-        before["model"] = config.model
+    for name, model in config.flat(lambda flag: flag.is_model).items():
+        if has_moved(before.get(name), model):
+            before[name] = model
     changed = (
         [name for name in now if before[name] != now[name] and name not in config.settled] if earlier else []
     )
@@ -42,7 +43,7 @@ def has_moved(before: str | None, now: str | None) -> bool:
 
 
 def refuse_other_run(config: Config, now: Summary, earlier: Summary, progress: dict[str, Any]) -> None:
-    """A run may be made longer. `progress` is that of its newest checkpoint."""
+    """A run may be made longer, or ended where it stands. `progress` is that of its newest checkpoint."""
     fixed = ("examples", "training", "scores") if config.keeps_best else ("examples", "training")
     flags = differences(config, earlier["flags"], fixed)
     for name in CHOOSING_THE_BEST if progress.get("best_step") is None else ():  # no best step yet
@@ -63,9 +64,12 @@ def refuse_other_run(config: Config, now: Summary, earlier: Summary, progress: d
             changes.append(
                 f"the {role} data has changed from {describe_rows(before)} to {describe_rows(data)}"
             )
-    sizes = lengths(config, now, earlier)
-    changes = changes or [f"the run had {a} {unit} and now has only {b}" for a, b, unit in sizes if b < a]
-    advice = "Restore them, or start a new run with another --output_dir."
+    advice, step = "Restore them, or start a new run with another --output_dir.", progress.get("step")
+    if not changes and now["steps"] != step:
+        sizes = lengths(config, now, earlier)
+        changes = [f"the run had {a} {unit} and now has only {b}" for a, b, unit in sizes if b < a]
+        if changes and step and not earlier["finished"]:
+            advice += f" To end this one where it stands, give --max_steps {step}."
     if not changes and (before := earlier.get("made_from")):
         changes, named = compare_fingerprints(before, now["made_from"])
         advice += " To go on all the same, delete `made_from` in its run.json."

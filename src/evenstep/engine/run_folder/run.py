@@ -28,6 +28,7 @@ from evenstep.engine.reporting.evaluation import Evaluation
 from evenstep.engine.reporting.overview import show_end
 from evenstep.engine.run_folder.checkpoints import Checkpoints, newest_whole, verified
 from evenstep.engine.run_folder.creating import lock, make_folder, refuse_if_taken
+from evenstep.engine.run_folder.exporting import EXPORTS, export_checkpoints, flags_to_export, kept_exports
 from evenstep.engine.run_folder.fingerprints import fingerprints
 from evenstep.engine.run_folder.log import Log, tracker_names
 from evenstep.engine.run_folder.named_state import is_schedule, take_apart
@@ -38,11 +39,13 @@ from evenstep.engine.run_folder.results import (
     merge_adapters,
     save_model,
     summary_of,
+    write_progress_report,
     write_results,
 )
 from evenstep.engine.run_folder.resuming import Summary, growth, is_more_patient, refuse_other_run
 from evenstep.lib import migration, storage
 from evenstep.lib.errors import Stopped, UserError
+from evenstep.lib.extensions import extensions_of
 from evenstep.lib.own_runs import claim_run
 from evenstep.lib.process import same_launch
 from evenstep.lib.stored_runs import newest_progress, read_summary
@@ -58,6 +61,25 @@ class RunFolder:
         on_main(self.accelerator, lambda: refuse_if_taken(config, training=True))
         on_main(self.accelerator, lambda: tracker_names(config))
         self.log: Log | None = None
+        config.output_dir, config.exported, self.exports = on_main(self.accelerator, self._export)
+
+    def _export(self) -> tuple[str | None, dict[str, str], list[str]]:
+        """The folder, `Config.exported` and the flags in it. Only for these is the folder made so early."""
+        config, folder = self.config, Path(self.config.output_dir or "")
+        if config.resume and (storage.saved_steps(folder / "checkpoints") or (folder / "model").exists()):
+            return config.output_dir, kept_exports(folder), read_summary(folder).get(EXPORTS, [])
+        if not (flags := list(flags_to_export(config))):
+            return config.output_dir, {}, []
+        with lock(folder := self._make_folder()):
+            return str(folder), export_checkpoints(config, folder), flags
+
+    def _make_folder(self) -> Path:
+        name = self.config.run_name or self.config.task.rpartition(":")[2].lower()
+        return make_folder(self.config.output_dir, storage.as_file_name(name))
+
+    @property
+    def title(self) -> str:
+        return self.config.run_name or self.folder.absolute().name
 
     @contextmanager
     def open(
@@ -79,7 +101,7 @@ class RunFolder:
 
         self.summary = summary_of(module, config, train, held_out)
         made_from = on_main(self.accelerator, lambda: fingerprints(module, config, train.examples))
-        self.summary["made_from"] = made_from
+        self.summary |= {"made_from": made_from, EXPORTS: self.exports}
         with ExitStack() as self.to_close:
             self.folder, self.was_finished, self.found = on_main(self.accelerator, lambda: self._open(train))
             self.checkpoints.folder, self.saved_at = self.folder / "checkpoints", time.monotonic()
@@ -88,7 +110,7 @@ class RunFolder:
     def _open(self, train: Split) -> tuple[Path, bool, dict[str, Any] | None]:
         """The folder, whether its run is already finished, and the checkpoint to go on from."""
         config, kind = self.config, type(self.task)
-        folder = self.folder = make_folder(config.output_dir, config.task.rpartition(":")[2].lower())
+        folder = self.folder = self._make_folder()
         self.to_close.callback(lock(folder).release)
         refuse_if_taken(config, training=True)
         earlier, progress = read_summary(folder), newest_progress(folder)
@@ -106,6 +128,8 @@ class RunFolder:
                 set_aside(folder, models, "the earlier model may be the best")
         if found := newest_whole(folder / "checkpoints"):
             found = migration.upgraded_checkpoint(found, earlier)
+            if progress.get("step") == self.summary["steps"] != found["progress"]["step"]:  # it was damaged
+                refuse_other_run(config, self.summary, comparable, found["progress"])
             found["is_unchecked"] = "made_from" not in earlier
             migration.warn_of_corrections(earlier, self.summary, kind)
         elif had_model:
@@ -159,14 +183,16 @@ class RunFolder:
             return Progress()
         progress = self.checkpoints.load(self.found, may_lack=self.found["is_unchecked"])
         progress.update_stopping(self.config)
+        progress.awaits_evaluation |= progress.step == self.summary["steps"] and not progress.stopped_early
         logger.info(f"Resuming from {self.checkpoints.path(progress.step)}.")
         if self.config.keeps_best and progress.awaits_evaluation:  # the step that it ended on may be its best
             self.record_evaluation(progress, self.evaluate())
         return progress
 
-    def log_step(self, step: int, batch: GlobalBatch, values: dict[str, Any]) -> None:
-        """An entry describes its own step. It is no average since the last entry."""
-        entry = {"step": step, "epoch": (batch.epoch or 0) + 1, **values, "examples": len(batch.examples)}
+    def log_step(self, progress: Progress, batch: GlobalBatch, values: dict[str, Any]) -> None:
+        """An entry describes its own step. Only `mean_loss` is of all steps since the last entry."""
+        entry = {"step": progress.step, "epoch": (batch.epoch or 0) + 1, **values}
+        entry |= {"mean_loss": progress.take_mean_loss(), "examples": len(batch.examples)}
         entry |= {"targets": batch.target_count, "tokens": int(batch.examples.lengths.sum())}
         if self.log:
             self.log.write(entry if math.isfinite(values["grad_norm"]) else entry | {"skipped": True})
@@ -184,11 +210,21 @@ class RunFolder:
         if self.log:
             self.log.sync()  # the log must never be behind a checkpoint
         self.checkpoints.save(progress, self.summary, keep=self.config.save_total_limit)
+        if not progress.awaits_evaluation:  # otherwise the final report follows
+            on_main(self.accelerator, lambda: self._write_progress(progress.step))
         self.saved_at = time.monotonic()
 
+    def _write_progress(self, step: int) -> None:
+        assert self.log
+        with replacing_results(self.folder, self.summary["written"]) as staged:
+            write_progress_report(staged, self.title, self.config, self.log.entries, step)
+
     def stopped_by(self, number: int, step: int) -> Stopped:
+        if step == self.summary["steps"]:
+            on_main(self.accelerator, lambda: self._write_progress(step))
         return Stopped(
-            f"Stopped by {signal.Signals(number).name} after step {step}, saved. To go on:\n"
+            f"Stopped by {signal.Signals(number).name} after step {step}, saved. The run works as --model "
+            f"as it is, and --resume --max_steps {step} ends it here. To go on:\n"
             f"  {same_launch('train', '--resume', '--output_dir', str(self.folder))}",
             status=128 + number,
         )
@@ -221,17 +257,26 @@ class RunFolder:
         """Write the model and the results."""
         whole: Any = self.backend.whole(module)  # FSDP's shards are gathered
         if self.log:
+            self.log.write_hparams(evaluation.metrics if evaluation else {})
             self._write_results(whole.model, evaluation, self.log.entries)
         return self.result()
 
     def _write_results(self, model: nn.Module, evaluation: Evaluation | None, log: list[dict]) -> None:
         metrics, folder = evaluation.metrics if evaluation else {}, self.folder
         with replacing_results(folder, self.summary["written"]) as staged:
-            save_model(folder, staged, self.task, self.config, model, metrics, self.summary)
-            names = write_results(staged, folder.absolute().name, self.task, self.config, evaluation, log)
+            save_model(
+                staged / "model", folder / "model", self.task, self.config, model, metrics, self.summary
+            )
+            names = write_results(staged, self.title, self.task, self.config, evaluation, log)
         claim_run(folder, self.summary)
         storage.write_json(folder / "run.json", self.summary | {"finished": True})
-        show_end(metrics, folder, ["model/", *names, "log.jsonl"], trained=True)
+        show_end(metrics, folder, ["model/", *names, "log.jsonl"], self._next_command())
+
+    def _next_command(self) -> str:
+        takes_files = "eval_data" not in {*extensions_of(self.task).flags_to_read} - self.config.read_by_task
+        return same_launch(
+            "eval", "--model", str(self.folder), *(["--eval_data", "YOUR_FILE"] if takes_files else [])
+        )
 
     def result(self) -> Result:
         return on_main(self.accelerator, lambda: Result.of(self.folder))
