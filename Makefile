@@ -20,8 +20,13 @@ train: install  # make train ARGS="--config recipes/chat.yaml"
 test: install
 	$(BIN)/pytest -n 2 tests --ignore tests/engine --ignore tests/upstream $(ARGS)
 
+# What only the engine's tests need: bitsandbytes for QLoRA, and TRL to compare DPO with.
+.venv/extras: .venv/installed
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[qlora,benchmark]"
+	touch $@
+
 # In the order of their names. Otherwise the files with a few long tests would come last, on one core.
-test-all: install
+test-all: .venv/extras
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-answers: install

@@ -70,8 +70,8 @@ def layouts_of(task):
     return task_class(own_task(OWN[task][0]) if task in OWN else needs(task)).layouts
 
 
-def own_task(name):
-    return f"{ROOT}/tests/support/tasks.py:{name}"
+def own_task(name, file="tasks"):
+    return f"{ROOT}/tests/support/{file}.py:{name}"
 
 
 def sentence(rng, most=14):
@@ -89,6 +89,8 @@ def make_row(task, rng, index):
         context = sentence(rng)
         answer = " ".join(context.split()[index % 3 - 3 :][:2])
         return {"question": sentence(rng, 3), "context": context, "answers": [answer]}
+    if task == "dpo":
+        return {"prompt": sentence(rng, 6)} | {key: f" {sentence(rng, 8)}" for key in ("chosen", "rejected")}
     if task in ("seq2seq", "sentence-embedding"):
         return {"source": sentence(rng), "target": sentence(rng, 9)}
     return {"text": sentence(rng)} | (
@@ -181,6 +183,13 @@ class Tiny:
                 self.data(name, held, 1),
             ]
             return ["--task", f"{ROOT}/examples/{task}", "--model", self.model("bert"), *data, *flags]
+        if name in ("dpo", "distillation"):
+            kind, teacher = (
+                ("dpo", []) if name == "dpo" else (needs("causal-lm"), ["--teacher", self.model("llama")])
+            )
+            data = ["--train_data", self.data(kind, rows), "--eval_data", self.data(kind, held, 1), *teacher]
+            task = f"{ROOT}/examples/{name}.py:{'DPO' if name == 'dpo' else 'Distillation'}"
+            return ["--task", task, "--model", self.model("gpt2"), *data]
         if name == "adapters":
             return [*self.job("language-model", rows, held), "--model", self.model("llama"), "--lora"]
         kind = (

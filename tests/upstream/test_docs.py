@@ -106,6 +106,7 @@ def test_the_readme_quotes_train_py_as_it_is_and_explains_every_name():
         "math",
         "inf",
     }  # Python's, then the libraries'
+    known |= {"def", "return", "str", "float"}
     known |= {"with", "backward", "clip_grad_norm_", "parameters", "step"}
     assert set(re.findall(r"[a-z_]+", quoted)) - set(re.findall(r"`-*(\w+)`", explained)) == known
 

@@ -112,16 +112,20 @@ def test_class_weights(tiny, tmp_path):
     )
 
 
-def test_label_smoothing(tiny, tmp_path):
-    def smoothed(logits, ids):
-        return functional.cross_entropy(logits[:-1], ids[1:], reduction="sum", label_smoothing=0.1)
+def test_a_z_loss(tiny, tmp_path):
+    def with_z_loss(logits, ids):
+        z_loss = logits[:-1].logsumexp(dim=1).square().sum()
+        return functional.cross_entropy(logits[:-1], ids[1:], reduction="sum") + 1e-4 * z_loss
 
-    project = Project(tmp_path, tiny.job("causal-lm"), "Label smoothing")
+    project = Project(tmp_path, tiny.job("causal-lm"), "A z-loss")
     run = project.train("whole")
-    assert_matches_plain_loop(run, tiny, "causal-lm", sgd, smoothed)
+    assert_matches_plain_loop(run, tiny, "causal-lm", sgd, with_z_loss)
     assert "not the chunked head" in run.output and "packed" in run.output
     project.assert_two_processes_match(run)
-    assert evaluate(tmp_path / "plain", "--model", run.folder).ok().metrics == pytest.approx(run.metrics)
+    plain = evaluate(tmp_path / "plain", "--model", run.folder).ok().metrics
+    assert [plain["loss"], plain["perplexity"]] == pytest.approx(
+        [run.metrics["loss_ce"], run.metrics["perplexity"]]
+    )
 
 
 def test_an_ema(tiny, tmp_path):
@@ -233,7 +237,7 @@ def test_make_test_survives_a_cloners_edits_and_sees_a_wrong_scale(tmp_path):
 
     command = ["-m", "pytest", "-v", *copy.glob("tests/test_*.py")]
     assert "5 passed" in (output := python_in(copy, *command).ok().output) and "[mine] PASSED" in output
-    replace_in(copy / "train.py", "global_batch.target_count or 1", "global_batch.examples.lengths.size")
+    replace_in(copy / "train.py", "global_batch.count(name)", "global_batch.examples.lengths.size")
     assert "2 failed" in python_in(copy, *command, "-k", "mean_over_all_targets").output
 
 
@@ -267,7 +271,7 @@ def test_a_copy_that_is_not_the_installed_one_says_so(tmp_path):
 
 
 STATE = "    scored = module  # the model that is evaluated, and written to model/\n"
-STEP = "                progress.advance(batch, skipped)\n"
+STEP = '                progress.advance(batch, values["loss"], skipped)\n'
 
 
 def test_any_named_state_and_any_scheduler_are_resumed(tiny, tmp_path):

@@ -1,4 +1,4 @@
-"""Modules that a task's own `build_model` puts on a transformers model, which `from_pretrained` doesn't know."""
+"""Modules that a task's own `build_model` puts on a transformers model. transformers won't load them."""
 
 from pathlib import Path
 

@@ -53,7 +53,7 @@ class ModelFiles:
 
     def pinned(self, name: str) -> dict[str, str]:
         """The commit under this name, if the model is on the Hub."""
-        return {name: self.commit} if self.commit and not Path(name).exists() else {}
+        return {name: self.commit} if self.commit and not Path(name).is_absolute() else {}
 
     def holder_of(self, name: str) -> str:
         """Where to load this file from: the adapter if it has one, and otherwise its base."""

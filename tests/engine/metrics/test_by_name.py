@@ -67,7 +67,7 @@ def test_no_file_is_shared_with_other_jobs(hits, cache):
 
 @pytest.mark.parametrize("rows", [(["a"], ["b"]), ([0.9], [0.1])], ids=["texts", "fractions"])
 def test_local_module_given_the_wrong_inputs(hits, rows):
-    with pytest.raises(UserError, match="--metrics: .*hits.py cannot score"):
+    with pytest.raises(UserError, match="The metric .*hits.py cannot score"):
         hits(*rows)
     assert hits([1], [1]) == {"hits": 1, "rows_seen": 1}
 
@@ -77,7 +77,7 @@ def test_module_that_does_not_load(tmp_path, source):
     path = tmp_path / "mine.py"
     if source:
         path.write_text(source)
-    with pytest.raises(UserError, match="--metrics: could not load .*mine.py.*accuracy, f1, .*seqeval"):
+    with pytest.raises(UserError, match="Could not load the metric .*mine.py.*accuracy, f1, .*seqeval"):
         load_metric(str(path))
 
 
@@ -96,5 +96,5 @@ def test_module_that_does_not_load(tmp_path, source):
     ],
 )
 def test_built_in_given_the_wrong_inputs(name, predictions, references):
-    with pytest.raises(UserError, match=f"--metrics: {name} cannot score .*: it takes"):
+    with pytest.raises(UserError, match=f"The metric {name} cannot score .*: it takes"):
         load_metric(name)(predictions, references)

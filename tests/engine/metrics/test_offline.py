@@ -162,3 +162,22 @@ def test_nothing_is_printed(recwarn, caplog, capfd):
     assert load_metric("precision")([0] * 30, list(range(30))) == {"precision": pytest.approx(1 / 900)}
     assert load_metric("bleu")(["a b c d ."] * 100, ["a b c d ."] * 100) == {"bleu": pytest.approx(100)}
     assert (list(recwarn), caplog.text, tuple(capfd.readouterr())) == ([], "", ("", ""))
+
+
+def test_wer_counts_edits_over_all_reference_words():
+    assert load_metric("wer")(["a b c", "", "x y"], ["a c", "d e f", "x z"]) == {"wer": pytest.approx(5 / 7)}
+
+
+@pytest.mark.parametrize(
+    ("scores", "true", "area"),
+    [
+        ([0.1, 0.4, 0.35, 0.8], [0, 0, 1, 1], 3 / 4),
+        ([[-2.0], [1.0], [0.0]], [[0.0], [1.0], [1.0]], 1),
+        ([[0.9, 0.1], [0.6, 0.4], [0.65, 0.35], [0.2, 0.8]], [0, 0, 1, 1], 3 / 4),
+        ([[0.8, 0.1, 0.1], [0.1, 0.05, 0.85]], [0, 1], (1 + 0) / 2),  # no row has the third class
+        ([[0.9, 0.2], [0.1, 0.7], [0.5, 0.8]], [[1, 0], [0, 1], [1, 0]], (1 + 1 / 2) / 2),
+        ([0.1, 0.4], [1, 1], None),
+    ],
+)
+def test_roc_auc_is_the_fraction_of_pairs_in_order(scores, true, area):
+    assert load_metric("roc_auc")(scores, true).get("roc_auc") == area

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import shutil
 import signal
 from functools import cache
@@ -36,7 +37,7 @@ class Life:
         self.root, self.rng, self.folder = root, rng, root / "run"
         keeps_best = rng.random() < 0.5
         self.flags = [*line_job(root), *FLAGS, *BEST * keeps_best]
-        self.unbroken = lambda steps: unbroken(steps, keeps_best)
+        self.unbroken = lambda steps, best=keeps_best: unbroken(steps, best)
         self.steps, self.model_of = 6, None  # as they are asked for, and as they were when model/ was written
         self.damaged, self.users_files, self.originals = None, set(), {}
 
@@ -125,7 +126,9 @@ class Life:
 
     def evaluate(self):
         run = evaluate(self.root / f"out-{self.rng.random()}", "--model", self.folder)
-        if run.status == 0:
+        if taken := re.search(r"Taking the model from .*step-(\d+)", run.output):  # the run isn't finished
+            assert run.ok().metrics == self.unbroken(int(taken[1]), False).metrics
+        elif run.status == 0:
             assert run.metrics == self.unbroken(self.model_of).metrics
         elif self.damaged and self.damaged in run.output:
             run.refused(self.folder / self.damaged)

@@ -82,3 +82,11 @@ def test_a_copy_of_a_stored_config_serves_as_a_recipe(stored, name):
     needs(RUNS[name])
     config = read_config("train", ["--config", shutil.copy(stored / f"{name}-stopped/config.yaml", stored)])
     assert config.task == RUNS[name] and config.options.get("block_size") == (6 if "blocks" in name else None)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_stored_checkpoint_works_as_a_model(stored, name):
+    needs(RUNS[name])
+    scored = evaluate(stored / "out", "--model", f"{name}-stopped", cwd=stored).ok()
+    ended = train(stored / f"{name}-stopped", "--resume", "--max_steps", 2, cwd=stored).ok()
+    assert_scored_as(scored, ended)

@@ -69,7 +69,8 @@ def test_every_task_matches_the_cpu_and_decoding_compiles_nothing(tiny, tmp_path
 
 
 def test_the_examples_match_the_cpu(tiny, tmp_path):
-    jobs = {name: [*tiny.job(name), *SHORT] for name in (*AROUND_BERT, "coordinates-example")}
+    jobs = {name: [*tiny.job(name), *SHORT] for name in (*AROUND_BERT, "coordinates-example", "dpo")}
+    jobs["dpo"] += ["--dropout", 0]  # its reference is a companion, which must move to the device
     runs = on_xla(tmp_path, {name: ["train", *flags] for name, flags in jobs.items()})
     for name, flags in jobs.items():
         assert_same_run(runs[name], train(tmp_path / f"cpu-{name}", *flags).ok())

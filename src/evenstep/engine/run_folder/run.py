@@ -61,6 +61,7 @@ class RunFolder:
         on_main(self.accelerator, lambda: refuse_if_taken(config, training=True))
         on_main(self.accelerator, lambda: tracker_names(config))
         self.log: Log | None = None
+        self.reported = 0  # the step that report.html shows
         config.output_dir, config.exported, self.exports = on_main(self.accelerator, self._export)
 
     def _export(self) -> tuple[str | None, dict[str, str], list[str]]:
@@ -211,17 +212,21 @@ class RunFolder:
             self.log.sync()  # the log must never be behind a checkpoint
         self.checkpoints.save(progress, self.summary, keep=self.config.save_total_limit)
         if not progress.awaits_evaluation:  # otherwise the final report follows
-            on_main(self.accelerator, lambda: self._write_progress(progress.step))
+            self._report(progress.step)
         self.saved_at = time.monotonic()
 
-    def _write_progress(self, step: int) -> None:
-        assert self.log
-        with replacing_results(self.folder, self.summary["written"]) as staged:
-            write_progress_report(staged, self.title, self.config, self.log.entries, step)
+    def _report(self, step: int) -> None:
+        def write() -> None:
+            assert self.log
+            with replacing_results(self.folder, self.summary["written"]) as staged:
+                write_progress_report(staged, self.title, self.config, self.log.entries, step)
+
+        on_main(self.accelerator, write)
+        self.reported = step
 
     def stopped_by(self, number: int, step: int) -> Stopped:
-        if step == self.summary["steps"]:
-            on_main(self.accelerator, lambda: self._write_progress(step))
+        if self.reported != step:  # it was the last one
+            self._report(step)
         return Stopped(
             f"Stopped by {signal.Signals(number).name} after step {step}, saved. The run works as --model "
             f"as it is, and --resume --max_steps {step} ends it here. To go on:\n"
