@@ -42,7 +42,7 @@ def main(name: str = "HuggingFaceTB/SmolLM2-360M") -> None:
         sum(config.lora_r * sum(p.weight.shape) for p in linears),
     )
     print(
-        f"An estimate for {large.num_parameters() / 1e9:.2f}B weights: {inside / 1e9:.2f}B at {each:.3f} bytes "
+        f"Estimate for {large.num_parameters() / 1e9:.2f}B weights: {inside / 1e9:.2f}B at {each:.3f} bytes "
         f"are {inside * each / 1e9:.2f} GB; the other {rest / 1e9:.2f}B in 16 bits, {2 * rest / 1e9:.2f} GB; "
         f"adapters with their gradients and AdamW's moments, {16 * adapters / 1e9:.2f} GB"
     )

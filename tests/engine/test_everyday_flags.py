@@ -26,7 +26,7 @@ def test_label_smoothing_is_torchs(tiny, tmp_path, task):
     assert losses_and_norms(run) == pytest.approx(logged, rel=1e-4)
     plain = evaluate(tmp_path / "plain", "--model", run.folder, "--label_smoothing_factor", 0).ok()
     assert plain.metrics["loss"] != pytest.approx(run.metrics["loss"], rel=1e-3)
-    assert plain.metrics.get("perplexity") == pytest.approx(run.metrics.get("perplexity"), rel=1e-5)
+    assert plain.metrics.get("perplexity", 1) == pytest.approx(run.metrics.get("perplexity", 1), rel=1e-5)
 
 
 def test_lora_dropout_is_apart_from_the_models_and_exact(tiny, tmp_path):

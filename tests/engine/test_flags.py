@@ -90,7 +90,7 @@ def test_help_imports_nothing_heavy(script):
         (["--model", "./absent"], ["./absent", "--model"]),
         (["--model", "tests"], ["tests", "--model"]),
         (["--max_length", 65], ["--max_length", "64"]),
-        (["--metrics", "./absent.py"], ["--metrics"]),
+        (["--metrics", "./absent.py"], ["the metric './absent.py'"]),
         (["--report_to", "comet_ml"], ["pip install comet_ml"]),
         (["--task", own_task("LanguageModel")], ["not a causal language model"]),
     ],

@@ -4,6 +4,7 @@ They are forked from a server that has imported the libraries, and get the envir
 `shell` runs a real command, for the tests of the launchers themselves.
 """
 
+import gc
 import importlib
 import json
 import multiprocessing
@@ -115,6 +116,7 @@ def run_main(script, *argv):
     # Tests of numbers skip the charts, a third of a tiny run. An edited checkout has its own, and draws.
     if ("--report_to", "none") in pairwise(argv):
         importlib.import_module("tests.support.preloaded").report.draw_charts = lambda log: []
+    gc.unfreeze = lambda: None  # or the collection at the run's end would walk all of the server's imports
     importlib.import_module(f"evenstep.{script}").main(argv)
 
 

@@ -1,7 +1,7 @@
 """What the fork server imports and does once, so that the processes forked from it needn't."""
 
 import gc
-import importlib
+import importlib.util
 import io
 
 gc.disable()  # collections are a fifth of the imports' time
@@ -13,6 +13,8 @@ for name in (
     *(f"transformers.models.{m}.modeling_{m}" for m in ("bert", "gpt2", "llama", "t5", "vit", "resnet")),
 ):
     importlib.import_module(name)
+if importlib.util.find_spec("bitsandbytes"):  # peft then imports it for any adapter
+    importlib.import_module("peft.tuners.lora.bnb")
 report = importlib.import_module("evenstep.engine.reporting.report")
 
 

@@ -34,6 +34,7 @@ def add_adapters(
     whole = [*whole, *(name for name, part in model.named_modules() if part in norms)]
     if settings.get("task_type") == "TOKEN_CLS":  # peft saves this head whole, but would adapt it as well
         whole += [name for name in ("classifier", "score") if hasattr(model, name) and name not in whole]
+    whole = [name for name in whole if not name.startswith(tuple(f"{outer}." for outer in whole))]
     lora = peft.LoraConfig(
         r=config.lora_r,
         lora_alpha=config.lora_alpha,

@@ -2,9 +2,9 @@
 
 import shutil
 import signal
+from statistics import fmean
 
 import pytest
-import torch
 
 from tests.support import faults
 from tests.support.jobs import DROPPING, assert_identical_weights, edit, line_job, snapshot
@@ -23,7 +23,9 @@ def stop_at(step, folder, *flags, hooks=(), **options):
 def test_a_run_stopped_with_ctrl_c_is_scored_branched_from_and_ended(tiny, tmp_path):
     job = *tiny.job("classifier"), *STEADY
     short = train(tmp_path / "short", *job, "--max_steps", 3).ok()
-    run = stop_at(3, tmp_path / "run", *job, "--report_to", "tensorboard", "--eval_steps", 2)
+    run = stop_at(
+        3, tmp_path / "run", *[word for word in job if word not in ("--report_to", "none")], "--eval_steps", 2
+    )
     report, before = (run.folder / "report.html").read_text(), snapshot(run.folder)
     assert "state at step 3, with the scores of step 2" in report and "<svg" in report
     assert "--max_steps 3 ends it" in run.output
@@ -123,4 +125,4 @@ def test_the_mean_loss_is_since_the_last_logged_step_also_across_a_resume(tmp_pa
     each = [line["loss"] for line in train(tmp_path / "each", *line_job(tmp_path)).ok().steps]
     train(tmp_path / "run", *line_job(tmp_path), "--logging_steps", 4, hooks=[faults.signal_in_step(3)])
     means = [line["mean_loss"] for line in train(tmp_path / "run", "--resume").ok().steps]
-    assert means == pytest.approx([each[0], torch.tensor(each[1:4]).mean(), torch.tensor(each[4:]).mean()])
+    assert means == pytest.approx([each[0], fmean(each[1:4]), fmean(each[4:])])

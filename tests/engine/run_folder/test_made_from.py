@@ -31,7 +31,7 @@ def test_eval_names_what_has_changed_since_the_run(line, tmp_path):
     flags = [*line, "--eval_data", tmp_path / "held.jsonl", "--mixed_precision", "bf16"]
     run = train(tmp_path / "run", *flags).ok().folder
     train(run, *flags, "--max_steps", 9, hooks=[faults.signal_in_step(7)])
-    evaluate(tmp_path / "out", "--model", run).refused("made longer", "--resume")
+    assert "checkpoints/step-7" in evaluate(tmp_path / "longer", "--model", run).ok().output  # not its model/
     train(run, "--resume").ok()
     write_rows(tmp_path / "held.jsonl", [{"x": 2, "y": 1}])
     edit(tmp_path / "line.py", "torch.square", "torch.abs")

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from sklearn.metrics import matthews_corrcoef, roc_auc_score
+from sklearn.metrics import recall_score, roc_auc_score
 from torch.nn import functional
 
 from tests.support import own_tasks
@@ -94,10 +94,11 @@ def test_named_losses_whose_counts_are_in_doubt_are_refused(tmp_path, name, word
 
 
 def test_a_label_column_may_have_any_key(tmp_path, weather):
-    run = train(tmp_path / "run", *task("Weather"), *weather, "--metrics", "matthews_correlation").ok()
+    run = train(tmp_path / "run", *task("Weather"), *weather, "--metrics", "recall", "pearson").ok()
     true, predicted = ([line[key] for line in run.predictions] for key in ("label", "prediction"))
     assert run.metrics["accuracy"] == pytest.approx(sum(map(int.__eq__, true, predicted)) / 15)
-    assert run.metrics["matthews_correlation"] == pytest.approx(matthews_corrcoef(true, predicted))
+    assert run.metrics["recall"] == pytest.approx(recall_score(true, predicted, average="macro"))
+    assert len(set(predicted)) == 1 and run.metrics["pearson"] is None and "is undefined" in run.output
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 import transformers
+from tokenizers import AddedToken
 
 from evenstep.bases.embedding import take_vocabulary
 from tests.support.jobs import EXACT, make_tokenizer, needs
@@ -20,7 +21,8 @@ def test_the_vocabulary_is_the_tokenizers_and_prompts_are_continued(tiny, tmp_pa
     job = "--task", needs("causal-lm"), "--model", shape, "--from_scratch", *EXACT, "--max_steps", 2
     job += "--train_data", tiny.data("causal-lm", 30), "--block_size", 8
     train(tmp_path / "run", *job).refused("no tokenizer files", "--tokenizer_name")
-    (tokenizer := make_tokenizer()).save_pretrained(tmp_path / "tokenizer")
+    (tokenizer := make_tokenizer()).add_tokens([AddedToken("a", single_word=True)])
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
     run = train(tmp_path / "run", *job, "--tokenizer_name", tmp_path / "tokenizer").ok()
     (tmp_path / "tokenizer").rename(tmp_path / "gone")
 

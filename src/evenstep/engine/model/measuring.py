@@ -1,6 +1,7 @@
 """A metric that was asked for is produced, or the run fails. A trial on a few rows tells before it trains."""
 
 import logging
+import math
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,7 @@ def measure(task: Task, config: Config, lines: list[Prediction], loss: float) ->
         )
     if undefined := [name for name in absent if not computed[name]]:
         logger.warning(f"{listing(undefined)} is undefined for these labels and predictions.")
-    return metrics
+    return metrics | dict.fromkeys(undefined, math.nan)
 
 
 def try_metrics(module: TaskModule, config: Config, held_out: Split | None) -> None:
