@@ -14,7 +14,7 @@ PRETEND = faults.on_pretend_device()
 SHORT = (*DROPPING, "--batch_size", 5, "--max_steps", 3, "--max_micro_batch_size", 2)
 
 
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize("name", [*JOBS, "distillation"])
 def test_every_task_matches_the_cpu_and_seldom_waits_for_the_device(tiny, tmp_path, name):
     flags = [*tiny.job(name, held=3), *SHORT]
     run = train(tmp_path / "device", *flags, hooks=[PRETEND])

@@ -101,6 +101,7 @@ def enter(environment, log, cwd, hooks, work, arguments):
     import torch
 
     torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+    gc.unfreeze = lambda: None  # or the collection at a run's end would walk all of the server's imports
     for hook in hooks:
         hook()
     work(*arguments)
@@ -116,7 +117,6 @@ def run_main(script, *argv):
     # Tests of numbers skip the charts, a third of a tiny run. An edited checkout has its own, and draws.
     if ("--report_to", "none") in pairwise(argv):
         importlib.import_module("tests.support.preloaded").report.draw_charts = lambda log: []
-    gc.unfreeze = lambda: None  # or the collection at the run's end would walk all of the server's imports
     importlib.import_module(f"evenstep.{script}").main(argv)
 
 

@@ -25,7 +25,7 @@ from tests.support.tiny_models import tiny_model
 SHORT = (*EXACT, "--batch_size", 5, "--max_steps", 4)
 
 
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize("name", [*JOBS, "dpo", "distillation"])
 def test_every_task_matches_the_cpu(tiny, run, name):
     """Every task and example, trained and evaluated, against the CPU."""
     trained = run("gpu", *tiny.job(name), *SHORT)
@@ -55,6 +55,15 @@ def test_16_bits_stay_near_float32(tiny, run, name, precision):
     assert first["loss"] != pytest.approx(full["loss"], rel=1e-6)
     assert (first["loss"], first["grad_norm"]) == pytest.approx((full["loss"], full["grad_norm"]), rel=0.05)
     assert {weight.dtype for weight in mixed.weights.values()} == {torch.float32}
+
+
+def test_qlora_matches_the_cpu(tiny, run):
+    """QLoRA against the CPU, and in fp16."""
+    pytest.importorskip("bitsandbytes")
+    flags = [*tiny.job("adapters"), *SHORT, "--load_in_4bit"]
+    assert_same_run(full := run("gpu", *flags), run("cpu", *flags, on="cpu"))
+    mixed = run("mixed", *flags, "--mixed_precision", "fp16", "--max_steps", 8)
+    assert mixed.steps[0]["loss"] == pytest.approx(full.steps[0]["loss"], rel=0.05)
 
 
 @pytest.mark.parametrize(

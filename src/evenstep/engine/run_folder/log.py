@@ -128,8 +128,12 @@ class Log:
         step, final = self.entries[-1]["step"] if self.entries else 0, finite_or_null(metrics)
         scores = {f"final/{name}": value for name, value in final.items() if isinstance(value, int | float)}
         for tracker in (tracker for tracker in self.accelerator.trackers if tracker.name == "tensorboard"):
-            tracker.writer.flush()
-            tracker.writer.add_hparams(settings, scores, run_name=".", global_step=step)
+            from torch.utils.tensorboard.summary import hparams
+
+            # Not `add_hparams`, whose list of columns would hide the metrics that only some runs have.
+            for summary in hparams(settings, scores)[1:]:
+                tracker.writer.file_writer.add_summary(summary)
+            tracker.log(scores, step=step)
 
     def sync(self) -> None:
         os.fsync(self.file.fileno())
