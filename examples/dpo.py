@@ -60,10 +60,8 @@ class DPO(TextTask):
         (prompt, chosen), (_, rejected) = (self.tokens(row, key) for key in ANSWERS)
         start = len(commonprefix([prompt, chosen, rejected]))  # its last token may merge with an answer
         pair = [ids[: self.max_length] for ids in (chosen, rejected)]
-        longest = max(map(len, pair))
-        return Example(
-            {"pair": pair, "start": start}, 2 * longest, int(start < longest), pair != [chosen, rejected]
-        )
+        longest, truncated = max(map(len, pair)), pair != [chosen, rejected]
+        return Example({"pair": pair, "start": start}, 2 * longest, int(start < longest), truncated)
 
     def collate(self, examples: list[dict], length: int | None) -> dict[str, Any]:
         texts, length = [(ids, e["start"]) for e in examples for ids in e["pair"]], length and length // 2
@@ -90,15 +88,11 @@ class DPO(TextTask):
         return {"reward_accuracy": fmean(margin > 0 for margin in margins), "reward_margin": fmean(margins)}
 
     def show(self, data: dict) -> str:
-        marked = (
-            self.mark_targets(ids, [at >= data["start"] for at in range(len(ids))]) for ids in data["pair"]
-        )
-        return " over ".join(marked)
+        start, pair = data["start"], data["pair"]
+        return " over ".join(self.mark_targets(ids, [at >= start for at in range(len(ids))]) for ids in pair)
 
 
 def log_probabilities(logits: Tensor, labels: Tensor) -> Tensor:
     """Of each token of an answer, and 0 elsewhere."""
-    losses = nn.functional.cross_entropy(
-        logits[:, :-1].float().flatten(0, 1), labels.flatten(), reduction="none"
-    )
-    return -losses.view_as(labels)
+    logits = logits[:, :-1].float().flatten(0, 1)
+    return -nn.functional.cross_entropy(logits, labels.flatten(), reduction="none").view_as(labels)

@@ -10,8 +10,19 @@ from transformers import PreTrainedModel
 from evenstep.lib.errors import UserError
 
 
-def refuse_unfit_parts(parts: dict[str, nn.Module], *, are_saved: bool) -> None:
-    for name, part in parts.items():
+def mark_as_loaded(model: nn.Module) -> None:
+    for part in model.modules():
+        vars(part)["_loaded_as"] = id(part)  # which a copy then doesn't match
+
+
+def added_parts(model: nn.Module) -> dict[str, nn.Module]:
+    """Empty for a model that the task has built all by itself."""
+    added = {name: part for name, part in model.named_modules() if vars(part).get("_loaded_as") != id(part)}
+    return added if len(added) < len(list(model.modules())) else {}
+
+
+def refuse_unfit_parts(model: nn.Module, *, are_saved: bool) -> None:
+    for name, part in added_parts(model).items():
         is_trained = any(weight.requires_grad for weight in part.parameters())
         if isinstance(part, PreTrainedModel) and not is_trained:
             raise UserError(
@@ -27,11 +38,11 @@ def refuse_unfit_parts(parts: dict[str, nn.Module], *, are_saved: bool) -> None:
 
 
 @torch.no_grad()
-def load_parts(parts: dict[str, nn.Module], folder: Path) -> None:
+def load_parts(model: nn.Module, folder: Path) -> None:
     """Their weights and buffers, as far as the saved model has them."""
     tensors = {
         name: tensor
-        for prefix, part in parts.items()
+        for prefix, part in added_parts(model).items()
         for name, tensor in (*part.named_parameters(prefix, False), *part.named_buffers(prefix, False))
     }
     for file in folder.glob("model*.safetensors") if tensors else ():

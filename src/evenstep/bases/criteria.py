@@ -59,6 +59,11 @@ class Summed:
         classes = target[target != criterion.ignore_index]
         return len(classes) if criterion.weight is None else criterion.weight[classes].sum().item()
 
+    def counts_items(self, target: Tensor) -> bool:
+        """Whether an item with such a target counts once, so that the mean is one over the items."""
+        has_class_weights = self.of_classes and self.on_host.weight is not None
+        return not has_class_weights and (target.numel() == 1 or self.count(target) == 1)
+
     def __call__(self, output: Any, targets: Tensor) -> Tensor:
         if not isinstance(output, Tensor):
             raise UserError(

@@ -17,6 +17,7 @@ from evenstep.config import DataFlags, ReadingFlags
 from evenstep.lib.errors import UserError
 from evenstep.lib.extensions import Extensions
 from evenstep.lib.metrics import score
+from evenstep.lib.metrics.inputs import CLASSES, INPUTS_OF
 from evenstep.lib.readers import Row, Source
 from evenstep.lib.storage import digest
 from evenstep.lib.tensors import Unwritten, seed_host
@@ -83,19 +84,19 @@ class DatasetTask(Task):
     @cached_property
     def classifies(self) -> bool:
         """Whether an item has one class, and not one for each pixel or token."""
-        target = self.first_target
+        target = self._first_target
         has_classes = self.summed and self.summed.of_classes and target is not None
         return bool(has_classes and target.ndim == int(target.is_floating_point()))
 
     @cached_property
-    def labelled(self) -> list[str]:
+    def _labelled(self) -> list[str]:
         """The roles whose items have targets."""
         roles = (role for role, dataset in self.by_role.items() if dataset is not None and len(dataset))
         return [role for role in roles if role == "train" or not lacks_target(self.by_role[role][0])]
 
     @cached_property
-    def first_target(self) -> Any:
-        return self.load({"role": self.labelled[0], "item": 0}, None)["targets"] if self.labelled else None
+    def _first_target(self) -> Any:
+        return self.load({"role": self._labelled[0], "item": 0}, None)["targets"] if self._labelled else None
 
     metrics: Any = property(lambda self: ("accuracy", "f1") if self.classifies else ())
     report_kind: Any = property(lambda self: "classes" if self.classifies else "other")
@@ -135,10 +136,10 @@ class DatasetTask(Task):
         data = {"role": row["role"], "item": row["item"]}
         loaded = self.load(data, None) if self.padding else {}
         length = max((len(loaded[key]) for key in self.padding if key in loaded), default=1)
-        return Example(data, length, targets=int(row["role"] in self.labelled))
+        return Example(data, length, targets=int(row["role"] in self._labelled))
 
     def load(self, data: Data, rng: np.random.Generator | None) -> Data:
-        is_labelled = data["role"] in self.labelled
+        is_labelled = data["role"] in self._labelled
         # Transforms draw from the global generators: differently in each epoch, but alike in evaluation.
         seed_host(rng.integers(2**32, size=4).tolist() if rng else [self.config.seed, data["item"]])
         item = self.by_role[data["role"]][data["item"]]
@@ -173,7 +174,7 @@ class DatasetTask(Task):
         return (self.summed or Summed(self.criterion))(output, batch["targets"])
 
     def predict(self, model: nn.Module, output: Any, batch: Batch) -> Tensor | dict[str, Tensor]:
-        line, metrics = {"item": batch["item"], "prediction": output}, self.metric_names
+        line, metrics = {"item": batch["item"], "prediction": output}, self._metric_names
         line["label"] = targets = batch.get("targets")
         if self.summed and self.summed.of_classes:
             line |= likeliest(output, metrics) if output.ndim == 2 else {"prediction": output.argmax(dim=1)}
@@ -194,23 +195,23 @@ class DatasetTask(Task):
         return line
 
     @property
-    def metric_names(self) -> list[str]:
+    def _metric_names(self) -> list[str]:
         return [*self.metrics, *(self.config.metrics or ())]
 
     def measure(self, lines: list[Prediction], loss: float) -> dict[str, float]:
         """Where each pixel or token has a class, those that the criterion counts are scored as rows are."""
-        is_plain = self.metric_names and type(self).metric_value is DatasetTask.metric_value
-        has_many = is_plain and self.summed and self.summed.of_classes and not self.classifies
-        pairs = [(line["prediction"], line["label"]) for line in lines if has_many and "label" in line]
-        if not pairs or any(np.shape(predicted) != np.shape(true) for predicted, true in pairs):
+        pairs = [(line["prediction"], line["label"]) for line in lines if "label" in line]
+        if not (pairs and self._scores_positions and all(np.shape(a) == np.shape(b) for a, b in pairs)):
             return super().measure(lines, loss)
         predicted, true = (np.concatenate([np.ravel(one) for one in side]) for side in zip(*pairs))
         counted = true != getattr(self.criterion, "ignore_index", None)
-        return score(self.metric_names, predicted[counted], true[counted])
+        return score(self._metric_names, predicted[counted], true[counted])
 
-    def metric_value(self, value: Any) -> Any:
-        """An image, for one, is scored as a list of numbers."""
-        return np.ravel(value).tolist() if isinstance(value, Unwritten) or np.ndim(value) > 1 else value
+    @property
+    def _scores_positions(self) -> bool:
+        are_of_classes = {INPUTS_OF.get(name) for name in self._metric_names} == {CLASSES}
+        is_plain = are_of_classes and type(self).metric_value is DatasetTask.metric_value
+        return bool(is_plain and self.summed and self.summed.of_classes and not self.classifies)
 
     def describe(self, row: Row) -> str:
         return f"item {row['item']}"
@@ -246,19 +247,13 @@ class DatasetExtensions(Extensions):
     def has_targets(self, batch: Batch) -> bool:
         """A task's own `collate` may call them otherwise."""
         roles = [role for role, dataset in self.task.by_role.items() if dataset is not None]
-        return "targets" in batch or roles == self.task.labelled
+        return "targets" in batch or roles == self.task._labelled
 
     def doubtful_count(self) -> str | None:
-        task = self.task
-        if type(task).loss is DatasetTask.loss or not (
-            task.summed and task.labelled and task.config.rules.strict
-        ):
+        task, summed, target = self.task, self.task.summed, self.task._first_target
+        has_own_loss = type(task).loss is not DatasetTask.loss and task.config.rules.strict
+        if not (has_own_loss and summed) or target is None or summed.counts_items(target):
             return None
-        count = task.summed.count(task.first_target)
-        if (
-            count in (0, 1)
-            and task.first_target.numel() == 1
-            and getattr(task.criterion, "weight", None) is None
-        ):
-            return None
-        return f"the terms that {task.summed.name} counts, which are {count:,.4g} for the first item"
+        return (
+            f"the terms that {summed.name} counts, which are {summed.count(target):,.4g} for the first item"
+        )

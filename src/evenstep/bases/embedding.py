@@ -8,15 +8,15 @@ from evenstep.lib.errors import UserError
 from evenstep.lib.model_files import only_errors_logged
 
 
-def take_vocabulary(config: Any, tokenizer: Any) -> None:
+def take_vocabulary(config: Any, tokenizer: Any, *, causal: bool) -> None:
     """For a model from scratch: the size of the vocabulary, and the special tokens."""
     text = config.get_text_config()
     before = {name: value for name, value in vars(text).items() if name.endswith("_token_id")}
-    own = {name: getattr(tokenizer, name) for name in before if hasattr(tokenizer, name)}
-    # A token that the tokenizer has no name for, as a decoder's first, follows the one that it was equal to.
-    ids = {name: next((own[one] for one in own if before[one] == before[name]), None) for name in before}
-    ids = {name: None if before[name] is None else ids[name] for name in ids} | own
-    if tokenizer.pad_token_id == tokenizer.eos_token_id and not config.is_encoder_decoder:
+    ids = {name: getattr(tokenizer, name) for name in before if hasattr(tokenizer, name)}
+    for name in before.keys() - ids.keys():  # such as a decoder's first: it follows the one that it equalled
+        alike = (ids[one] for one in before if one in ids and before[one] == before[name])
+        ids[name] = None if before[name] is None else next(alike, tokenizer.eos_token_id)
+    if causal and tokenizer.pad_token_id == tokenizer.eos_token_id:
         ids["pad_token_id"] = None  # the embedding would hold the end token's row at 0
     sizes = [name for name in vars(text) if re.fullmatch("(decoder_|src_|tgt_)?vocab_size", name)]
     text.update(ids | dict.fromkeys(["vocab_size", *sizes], len(tokenizer)))

@@ -1,7 +1,6 @@
 """What the tasks around a transformers model share: loading it, LoRA and saving it."""
 
 import logging
-from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -11,7 +10,7 @@ import transformers
 from torch import nn
 
 from evenstep.bases import four_bits, frozen
-from evenstep.bases.added_parts import load_parts, refuse_unfit_parts
+from evenstep.bases.added_parts import load_parts, mark_as_loaded, refuse_unfit_parts
 from evenstep.bases.heads import (
     fold_scale,
     has_head,
@@ -47,8 +46,6 @@ class Pretrained(Task, Extensions):
 
     auto_class: ClassVar[str]
     is_pretrained = True
-    _parts: Collection[int] = ()
-    """The ids of the modules that `build_model` below has made."""
 
     def _extensions(self) -> Extensions:
         return self
@@ -116,19 +113,13 @@ class Pretrained(Task, Extensions):
             model = add_adapters(model, self.config, whole, self.files.commit, **self.lora_settings(model))
         if is_narrow:
             hold_frozen_in(self.frozen_type, model)
-        self._parts = set(map(id, model.modules()))
+        mark_as_loaded(model)
         return model
 
     def review_model(self, model: nn.Module) -> None:
         if self.config.rules.strict:
             own_save = not type(self).save.__module__.startswith(f"{PACKAGE.name}.")
-            refuse_unfit_parts(self.added_to(model), are_saved=own_save or not self.config.lora)
-
-    def added_to(self, model: nn.Module) -> dict[str, nn.Module]:
-        """The modules that a subclass's `build_model` has put on the loaded model."""
-        return {
-            name: part for name, part in model.named_modules() if self._parts and id(part) not in self._parts
-        }
+            refuse_unfit_parts(model, are_saved=own_save or not self.config.lora)
 
     def starting_model(self, model: nn.Module) -> nn.Module:
         """For `build_companion`: the model that the run began from, also in eval.py on the trained one."""
@@ -187,9 +178,8 @@ class Pretrained(Task, Extensions):
                 "--resume --merge_lora --output_dir RUN, where RUN is the run that trained it."
             )
         targets = stored.get("target_modules")
-        own = {"lora_r": stored.get("r")} | {
-            name: stored.get(name) for name in ("lora_alpha", "lora_dropout")
-        }
+        own = {flag: stored.get(flag) for flag in ("lora_alpha", "lora_dropout")}
+        own["lora_r"] = stored.get("r")
         own["lora_target_modules"] = (
             sorted({one.rpartition(".")[2] for one in targets}) if isinstance(targets, list) else None
         )
@@ -261,4 +251,4 @@ class Pretrained(Task, Extensions):
     def restore(self, model: nn.Module, folder: Path) -> None:
         """`build_model` has loaded all weights but those of the modules that a subclass has added."""
         if (folder / MODEL_NOTES).is_file():
-            load_parts(self.added_to(model), folder)
+            load_parts(model, folder)

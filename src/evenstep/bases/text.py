@@ -76,7 +76,7 @@ class TextTask(Pretrained):
     def load_config(self) -> Any:
         config = super().load_config()
         if self.follows_tokenizer:
-            take_vocabulary(config, self.stored_tokenizer)
+            take_vocabulary(config, self.stored_tokenizer, causal=self.causal)
         return config
 
     @cached_property

@@ -47,9 +47,8 @@ class CausalLM(GeneratingTask):
     @cached_property
     def block_size(self) -> int | None:
         """A file of prompts isn't joined, even for a run that was trained on blocks."""
-        are_prompts = (
-            self.generates and "eval_data" in self.config.given and "block_size" not in self.config.given
-        )
+        given = self.config.given
+        are_prompts = self.generates and "eval_data" in given and "block_size" not in given
         return None if are_prompts else self.options.block_size
 
     @property

@@ -181,3 +181,7 @@ def test_wer_counts_edits_over_all_reference_words():
 )
 def test_roc_auc_is_the_fraction_of_pairs_in_order(scores, true, area):
     assert load_metric("roc_auc")(scores, true).get("roc_auc") == area
+
+
+def test_an_image_is_scored_by_its_pixels():
+    assert load_metric("mae")([[[1, 2], [3, 4]]], [[[1, 2], [3, 0]]]) == {"mae": 1}

@@ -49,7 +49,7 @@ def test_a_decoders_first_token_keeps_its_meaning(kind, first):
     config = transformers.AutoConfig.for_model(
         kind, **({"decoder_start_token_id": 7, "pad_token_id": 7} if kind == "t5" else {})
     )
-    take_vocabulary(config, tokenizer := make_tokenizer(pad_token="<pad>"))
+    take_vocabulary(config, tokenizer := make_tokenizer(pad_token="<pad>"), causal=False)
     assert (config.decoder_start_token_id, config.pad_token_id, config.vocab_size) == (
         first,
         0,

@@ -38,6 +38,8 @@ def measure(task: Task, config: Config, lines: list[Prediction], loss: float) ->
         metrics = task.measure(lines, loss)
     absent = [name for name in asked_metrics(task, config) if name not in metrics]
     if missing := [name for name in absent if name not in computed]:
+        if config.max_new_tokens == 0:
+            raise UserError(f"--max_new_tokens 0 leaves no text for {listing(missing)} to score. Raise it.")
         cause = "no row's line has a `label` to compare its `prediction` with"
         if any("label" in line for line in lines):
             cause = "its `measure` doesn't pass the predictions on to super().measure"

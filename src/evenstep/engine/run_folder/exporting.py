@@ -99,6 +99,7 @@ def config_of_run(run: Path, summary: dict[str, Any], asking: Config) -> Config:
     flags |= {"task": asking.task} if is_same_task else {}
     config = make_config("train", flags, lambda parser: flags, asking.task_class if is_same_task else None)
     config.metrics, config.resumed, config.exported = None, summary, kept_exports(run)
+    config.precision = summary.get("precision", "no")  # so that frozen weights take no more memory than then
     return config
 
 

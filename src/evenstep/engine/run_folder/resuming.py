@@ -65,7 +65,7 @@ def refuse_other_run(config: Config, now: Summary, earlier: Summary, progress: d
                 f"the {role} data has changed from {describe_rows(before)} to {describe_rows(data)}"
             )
     advice, step = "Restore them, or start a new run with another --output_dir.", progress.get("step")
-    if not changes and now["steps"] != step:
+    if not changes and not (step and step == now["steps"]):
         sizes = lengths(config, now, earlier)
         changes = [f"the run had {a} {unit} and now has only {b}" for a, b, unit in sizes if b < a]
         if changes and step and not earlier["finished"]:

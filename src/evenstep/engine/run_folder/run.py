@@ -279,9 +279,8 @@ class RunFolder:
 
     def _next_command(self) -> str:
         takes_files = "eval_data" not in {*extensions_of(self.task).flags_to_read} - self.config.read_by_task
-        return same_launch(
-            "eval", "--model", str(self.folder), *(["--eval_data", "YOUR_FILE"] if takes_files else [])
-        )
+        data = ["--eval_data", "YOUR_FILE"] if takes_files else []  # a DatasetTask may not read that flag
+        return same_launch("eval", "--model", str(self.folder), *data)
 
     def result(self) -> Result:
         return on_main(self.accelerator, lambda: Result.of(self.folder))

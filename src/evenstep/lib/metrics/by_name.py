@@ -74,13 +74,15 @@ def compute_built_in(name: str, predictions: list, references: list) -> dict[str
     if not inputs.fit(predictions, references):
         raise wrong_inputs(name, f"it takes {inputs.description}", predictions, references)
 
-    from evenstep.lib.metrics.offline import Offline, roc_auc, score_classes
+    from evenstep.lib.metrics.offline import Offline, roc_auc, score_classes, score_numbers
 
     # The libraries warn of undefined scores and rare classes, both routine on a small evaluation set.
     with warnings.catch_warnings(action="ignore"):
         if inputs is SCORES:
             return flatten({name: roc_auc(np.array(predictions), np.array(references))})
         # evaluate would encode each flag or pixel by itself.
+        if inputs.kind == "numbers" and np.ndim(references[0]):
+            return flatten({name: score_numbers(name, *np.array([predictions, references], float))})
         if inputs.kind == "classes" and (np.ndim(references[0]) or isinstance(references, np.ndarray)):
             both = np.array([predictions, references], np.int8 if np.ndim(references[0]) else None)
             return flatten({name: score_classes(name, *both)})

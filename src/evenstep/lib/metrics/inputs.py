@@ -14,12 +14,12 @@ class Inputs(NamedTuple):
 
 
 def as_numbers(predictions: list, references: list) -> np.ndarray | None:
-    """Both in one array, or None unless every row is a number or every row is as long a list of numbers."""
+    """Both in one array, or None unless every row is a number or an array of numbers of one shape."""
     try:
         values = np.array([predictions, references])
     except ValueError:
         return None
-    return values if values.dtype.kind in "biuf" and values.ndim <= 3 else None
+    return values if values.dtype.kind in "biuf" else None
 
 
 def are_numbers(predictions: list, references: list) -> bool:
@@ -28,7 +28,7 @@ def are_numbers(predictions: list, references: list) -> bool:
 
 def are_classes(predictions: list, references: list) -> bool:
     values = as_numbers(predictions, references)
-    if values is None:
+    if values is None or values.ndim > 3:
         return False
     if values.ndim == 3:
         return bool(((values == 0) | (values == 1)).all())
