@@ -207,6 +207,7 @@ def launch_from_a_notebook(flags, processes):
     from accelerate import notebook_launcher
     from evenstep.train import main
 
+    sys.modules.pop("bitsandbytes", None)  # which it refuses, and only the fork server has imported
     notebook_launcher(main, (flags,), num_processes=processes, use_port=str(free_port()))
 
 
