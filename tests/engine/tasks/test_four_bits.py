@@ -88,6 +88,7 @@ def test_a_model_that_is_stored_in_4_bits_needs_no_flag(tiny, tmp_path):
         (["--lora", "false", "--lora_dropout", 0], [], "Add --lora"),
         (["--from_scratch"], [], "pretrained weights"),
         ([], [faults.fsdp_on_cpu()], "under FSDP"),
+        ([], [faults.on_pretend_device("tpu")], "on a TPU"),
         ([], [without_bitsandbytes], ".[qlora]"),
     ],
 )

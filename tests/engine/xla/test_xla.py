@@ -240,7 +240,7 @@ def test_the_default_job_runs_through_the_launcher(tmp_path):
 
 
 def test_edits_take_effect_and_their_state_moves_from_the_cpu(tiny, tmp_path):
-    titles = ("Layer-wise rates", "Label smoothing", "An EMA", "A logged value", "A new flag")
+    titles = ("Layer-wise rates", "A z-loss", "An EMA", "A logged value", "A new flag")
     copy, flags = (
         edited_checkout(tmp_path / "copy", *titles),
         [*tiny.job("causal-lm"), *SHORT, "--momentum", 0.9],
