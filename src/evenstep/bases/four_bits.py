@@ -59,6 +59,18 @@ def quantized_layers(model: nn.Module) -> dict[str, Any]:
     return {name: part for name, part in model.named_modules() if isinstance(part, Linear4bit)}
 
 
+def renew_misfits(model: nn.Module) -> set[str]:
+    """Beside 4-bit layers, transformers 5.15 loads a head of another size as it is. Returns such weights."""
+    misfits = set()
+    for name, layer in list(model.named_modules()):
+        if type(layer) is nn.Linear and layer.weight.shape != (layer.out_features, layer.in_features):
+            model.set_submodule(
+                name, nn.Linear(layer.in_features, layer.out_features, layer.bias is not None)
+            )
+            misfits.add(f"{name}.weight")
+    return misfits
+
+
 def compute_as_linear(model: nn.Module) -> None:
     """In float32, or in autocast's type where that is on."""
     for layer in quantized_layers(model).values():

@@ -161,9 +161,10 @@ class Pretrained(Task, Extensions):
         model, report = files.load(
             auto, files.base, ignore_mismatched_sizes=True, output_loading_info=True, **how
         )
-        if is_quantized:
-            four_bits.compute_as_linear(model)
         new = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+        if is_quantized:
+            new |= four_bits.renew_misfits(model)
+            four_bits.compute_as_linear(model)
         if self.auto_class == "AutoModel":  # whose pooler only a head would use
             new = {name for name in new if not name.startswith("pooler.")}
         return model, sorted({name.rpartition(".")[0] for name in new})

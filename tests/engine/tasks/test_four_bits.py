@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 
+from evenstep.bases import four_bits
 from tests.support import faults
 from tests.support.jobs import DROPPING, assert_identical_weights, assert_same_run
 from tests.support.launch import evaluate, read_lines, train
@@ -25,8 +26,6 @@ def on_a_processor_with_bf16():
 
 
 def without_bitsandbytes():
-    from evenstep.bases import four_bits
-
     four_bits.find_spec = lambda name: None
 
 
@@ -67,6 +66,12 @@ def test_a_classifiers_new_head_stays_whole_in_mixed_precision(tiny, tmp_path):
     assert 0 < abs(narrow.steps[0]["loss"] - run.steps[0]["loss"]) < 0.05
     assert run.weights["base_model.model.classifier.weight"].shape == (4, 16)
     assert evaluate(tmp_path / "again", "--model", run.folder).ok().metrics == pytest.approx(run.metrics)
+
+
+def test_a_head_that_was_loaded_with_another_size_is_made_anew():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 4))
+    model[1].weight = torch.nn.Parameter(torch.zeros(3, 2))
+    assert four_bits.renew_misfits(model) == {"1.weight"} and model(torch.ones(2)).shape == (4,)
 
 
 def test_a_model_that_is_stored_in_4_bits_needs_no_flag(tiny, tmp_path):
