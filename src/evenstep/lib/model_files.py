@@ -4,7 +4,7 @@ import copy
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -78,15 +78,17 @@ class ModelFiles:
     def load_tokenizer(self, name: str | None, **settings: Any) -> Any:
         """`name` is --tokenizer_name."""
         source = model_source(name) if name else self.holder_of("tokenizer_config.json")
-        advice = "Save them there, or name a tokenizer with --tokenizer_name, such as openai-community/gpt2."
-        if Path(source).is_dir() and not any(any(Path(source).glob(pattern)) for pattern in TOKENIZER_FILES):
-            raise UserError(f"{source} has no tokenizer files. {advice}")
         settings |= {"revision": None if name else self.commit, "trust_remote_code": self.trust_remote_code}
-        with explaining_failure(source):
+        has_none = Path(source).is_dir() and not any(any(Path(source).glob(one)) for one in TOKENIZER_FILES)
+        # Without files, transformers raises for some models, and makes an empty tokenizer for others.
+        with suppress(*[UserError] if has_none else []), explaining_failure(source):
             tokenizer = transformers.AutoTokenizer.from_pretrained(source, **settings)
-        if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers silently makes an empty one
-            raise UserError(f"{source} has no tokenizer files. {advice}")
-        return tokenizer
+            if len(tokenizer) > len(tokenizer.all_special_ids):
+                return tokenizer
+        raise UserError(
+            f"{source} has no tokenizer files. Save them there, or name a tokenizer with --tokenizer_name, "
+            "such as openai-community/gpt2."
+        )
 
     def load_generation_config(self) -> Any:
         """Older models keep these settings in config.json."""
