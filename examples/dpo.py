@@ -11,12 +11,14 @@ from statistics import fmean
 from typing import Any
 
 import torch
+from jinja2 import TemplateError
 from torch import Tensor, nn
 
 from evenstep import Column, Example, Row, UserError, option
 from evenstep.tasks import TextTask, pad
 
 ANSWERS = ("chosen", "rejected")
+AS_MESSAGES = [Column(key, kind="messages") for key in ANSWERS]
 IGNORED = -100
 
 
@@ -27,7 +29,8 @@ class DPO(TextTask):
 
     layouts = (
         (Column("prompt", ("prompt", "question"), flag="text_column"), *map(Column, ANSWERS)),
-        (Column("prompt", kind="raw", optional=True), *(Column(key, kind="messages") for key in ANSWERS)),
+        (Column("prompt", kind="messages"), *AS_MESSAGES),
+        (Column("prompt", ("prompt", "question"), optional=True), *AS_MESSAGES),
     )
     sample = "sample:preferences.jsonl"
     default_model = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -54,7 +57,11 @@ class DPO(TextTask):
         if not self.tokenizer.chat_template:
             raise UserError(f"{self.source} has no chat template. Give the rows as texts, or change --model.")
         turns, render = self.conversation(row, key), self.tokenizer.apply_chat_template
-        return render(turns[:-1], add_generation_prompt=True)["input_ids"], render(turns)["input_ids"]
+        try:
+            return render(turns[:-1], add_generation_prompt=True)["input_ids"], render(turns)["input_ids"]
+        except (TemplateError, ValueError) as error:
+            where = f"{row['_file']}, row {row['_line']}"
+            raise UserError(f"{where}: the chat template refuses `{key}` ({error}). Change it.") from error
 
     def encode(self, row: Row) -> Example:
         (prompt, chosen), (_, rejected) = (self.tokens(row, key) for key in ANSWERS)

@@ -37,7 +37,12 @@ JOBS = find_jobs()
 
 def shrunk_job(name, folder):
     """The job's flags, with a tiny random model in place of a pretrained one."""
-    config = read_config("train", flags := JOBS[name])
+    try:
+        config = read_config("train", flags := JOBS[name])
+    except ImportError as error:
+        if error.name != "evenstep.tasks":
+            raise
+        pytest.skip(f"{name} derives from a task that was deleted")
     if not (config.train_data or config.task_class.sample):
         pytest.skip(f"{name} has no data: give it a recipe with train_data")
     if not isinstance(task := make_task(config), Pretrained) or task.files.is_adapter:

@@ -11,7 +11,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
+from evenstep.cli.flags import read_config
+from evenstep.engine.data.splits import load_splits
 from evenstep.engine.distributed.tensor_files import stored_tensors
+from evenstep.engine.model.building import make_task
 from tests.support import faults
 from tests.support.jobs import EXACT, assert_identical_weights, assert_same_run, own_task, write_rows
 from tests.support.launch import Group, evaluate, read_lines, train
@@ -76,6 +79,21 @@ def test_dpo_equals_trl_on_any_processes_after_a_resume_and_in_eval_py(tiny, tmp
     for number, scored in enumerate([run.folder, run.folder / "checkpoints/step-5"]):
         again = evaluate(tmp_path / f"again-{number}", "--model", scored).ok()
         assert again.metrics == pytest.approx(run.metrics, abs=1e-6)
+
+
+def test_dpo_reads_a_conversation_alike_in_each_form(tiny, tmp_path):
+    ask, answers = {"role": "user", "content": "sun"}, {"chosen": "rain hill", "rejected": "salt"}
+    answers = {key: [{"role": "assistant", "content": text}] for key, text in answers.items()}
+    whole = {key: [ask, *turns] for key, turns in answers.items()}
+    prompts = [[ask], [{"from": "human", "value": "sun"}], "sun"]
+    rows = [*({"prompt": prompt} | answers for prompt in prompts), {"prompt": "sun"} | whole, whole]
+    for number, row in enumerate(rows):
+        data = write_rows(tmp_path / f"{number}.jsonl", [row])
+        flags = *tiny.job("dpo"), "--model", tiny.model("llama"), "--train_data", data, "--eval_data", data
+        config = read_config("train", flags)
+        split, _ = load_splits(task := make_task(config), config)
+        shown = task.show(split.examples.data[0])
+        assert shown == "user sun </s> assistant[[rain hill </s>]] over user sun </s> assistant[[salt </s>]]"
 
 
 def test_the_reference_is_where_the_run_began_also_for_an_adapter_and_after_a_merge(tiny, tmp_path):
