@@ -68,12 +68,11 @@ def is_checkpoint(path: Path) -> bool:
     return run_of(path) != path or all((path / name).is_file() for name in ("state.json", "run.json"))
 
 
-def checkpoints_for(model: str) -> list[Path]:
-    """Those that --model may stand for: the one that it names, or an unfinished run's, newest first."""
+def stands_for_checkpoint(model: str) -> bool:
+    """An unfinished run stands for its newest one."""
     if is_checkpoint(path := Path(model)):
-        return [path]
-    steps = saved_steps(path / "checkpoints") if read_summary(path).get("finished") is False else []
-    return [path / f"checkpoints/step-{step}" for step in steps]
+        return True
+    return read_summary(path).get("finished") is False and bool(saved_steps(path / "checkpoints"))
 
 
 def stored_progress(checkpoint: Path) -> dict[str, Any]:

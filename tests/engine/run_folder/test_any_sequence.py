@@ -130,6 +130,8 @@ class Life:
             assert run.ok().metrics == self.unbroken(int(taken[1]), False).metrics
         elif run.status == 0:
             assert run.metrics == self.unbroken(self.model_of).metrics
+        elif self.damaged and self.damaged.endswith(".distcp") and "is damaged" in run.output:
+            run.refused((self.folder / self.damaged).parent, "give one as --model")
         elif self.damaged and self.damaged in run.output:
             run.refused(self.folder / self.damaged)
         else:

@@ -90,10 +90,8 @@ def test_what_a_checkpoint_cannot_give_is_refused(tiny, tmp_path):
     )
     next((run.folder / "checkpoints/step-2").glob("*.distcp")).write_bytes(b"torn")
     evaluate(tmp_path / "e", "--model", run.folder / "checkpoints/step-2").refused("is damaged")
-    assert (
-        "from " + str(run.folder / "checkpoints/step-1")
-        in evaluate(tmp_path / "e", "--model", run.folder).ok().output
-    )
+    evaluate(tmp_path / "e", "--model", run.folder).refused("step-2 is damaged", "`step-1`")
+    evaluate(tmp_path / "e", "--model", run.folder / "checkpoints/step-1").ok()
     train(run.folder, "--resume", "--max_steps", 2).refused("give --max_steps 1")
     edit(base / "config.json", '"rms_norm_eps": 1e-06', '"rms_norm_eps": 0.1')
     evaluate(tmp_path / "f", "--model", run.folder).refused("model that it began from has changed")
@@ -126,3 +124,10 @@ def test_the_mean_loss_is_since_the_last_logged_step_also_across_a_resume(tmp_pa
     train(tmp_path / "run", *line_job(tmp_path), "--logging_steps", 4, hooks=[faults.signal_in_step(3)])
     means = [line["mean_loss"] for line in train(tmp_path / "run", "--resume").ok().steps]
     assert means == pytest.approx([each[0], fmean(each[1:4]), fmean(each[4:])])
+
+
+def test_a_runs_model_is_scored_though_its_run_json_is_damaged(tmp_path):
+    run = train(tmp_path / "run", *line_job(tmp_path), "--eval_data", tmp_path / "held.jsonl").ok()
+    (run.folder / "run.json").write_text("{")
+    flags = "--model", run.folder / "model", "--eval_data", tmp_path / "held.jsonl"
+    assert evaluate(tmp_path / "again", *flags).ok().metrics == run.metrics

@@ -25,7 +25,7 @@ from evenstep.engine.run_folder.fingerprints import changed_model, model_fingerp
 from evenstep.engine.run_folder.results import save_model
 from evenstep.lib import storage
 from evenstep.lib.errors import UserError, listing
-from evenstep.lib.stored_runs import checkpoints_for, read_summary, run_around, run_of
+from evenstep.lib.stored_runs import is_checkpoint, read_summary, run_around, run_of, stands_for_checkpoint
 
 logger = logging.getLogger(__name__)
 
@@ -35,12 +35,12 @@ EXPORTS = "from_checkpoints"
 def flags_to_export(config: Config) -> dict[str, str]:
     models = config.flat(lambda flag: flag.is_model)
     wanted = (flag for flag, model in models.items() if model and model not in config.exported)
-    return {flag: models[flag] for flag in wanted if checkpoints_for(models[flag])}
+    return {flag: models[flag] for flag in wanted if stands_for_checkpoint(models[flag])}
 
 
 def kept_exports(run: Path) -> dict[str, str]:
     """As `Config.exported`, for the checkpoints that this run began from."""
-    summary = read_summary(run)
+    summary = read_summary(run) if (run / EXPORTS).is_dir() else {}
     return {summary["flags"][flag]: str(run.absolute() / EXPORTS / flag) for flag in summary.get(EXPORTS, ())}
 
 
@@ -105,27 +105,23 @@ def config_of_run(run: Path, summary: dict[str, Any], asking: Config) -> Config:
 
 def load_newest(module: TaskModule, model: str) -> Path:
     """A live run may delete a checkpoint while it is read, but only once it has a newer one."""
-    faults: dict[Path, str] = {}
-    while untried := [path for path in checkpoints_for(model) or last_of(model) if path not in faults]:
-        path = untried[0]
+    folder, tried = run_of(model) / "checkpoints", set()
+    while True:
+        names = [f"step-{step}" for step in storage.saved_steps(folder)]
+        path = Path(model) if is_checkpoint(Path(model)) or not names else folder / names[0]
+        choice = f"The run has {listing(names, 5)}: give one as --model {folder}/step-N."
+        if path in tried:
+            raise UserError(
+                f"{path} doesn't exist. A run keeps only --save_total_limit checkpoints. {choice}"
+            )
         try:
             verified(path)
             read_into(fitting_tensors(module, path), path)
-            if path.is_dir():  # it is renamed before its files are emptied
-                return path
         except Exception as error:
-            if path.is_dir() and not isinstance(error, ValueError):
+            if path.is_dir() and isinstance(error, ValueError):
+                raise UserError(f"{path} is damaged ({error}). {choice}") from error
+            if path.is_dir():
                 raise
-            faults[path] = f"{path} is damaged ({error})."
-        if not path.is_dir():
-            faults[path] = f"{path} doesn't exist. A run keeps only --save_total_limit checkpoints."
-        elif untried[1:]:
-            logger.warning(faults[path])
-    others = [f"step-{step}" for step in storage.saved_steps(run_of(model) / "checkpoints")]
-    raise UserError(f"{' '.join(faults.values())} The run has {listing(others, 5)}.")
-
-
-def last_of(run: str) -> list[Path]:
-    """For a run that has finished in the meantime."""
-    folder = Path(run) / "checkpoints"
-    return [folder / f"step-{step}" for step in storage.saved_steps(folder)[:1]]
+        if path.is_dir():  # it is renamed before its files are emptied
+            return path
+        tried.add(path)
