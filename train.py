@@ -75,7 +75,7 @@ def train(config: Config, accelerator: Accelerator, backend: Backend) -> Result:
                 if status.save_is_due or ending or progress.best_step == step:
                     folder.save(progress)
                 if status.signal:
-                    raise folder.stopped_by(status.signal, step)
+                    raise folder.stopped_by(status.signal, progress)
                 if progress.stopped_early:
                     break
 

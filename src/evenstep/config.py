@@ -1,7 +1,6 @@
 """The flags that all tasks share. To add one, add a field, and say on it what it affects."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import Field, dataclass, field, fields
 from typing import Any, Literal, NamedTuple
 
@@ -344,26 +343,6 @@ class Config(
         if self.evaluates == "steps":
             return step % (self.eval_steps or self.logging_steps) == 0
         return self.evaluates == "epoch" and ends_epoch
-
-    @property
-    def other_sets(self) -> list[str]:
-        """The names of the evaluation sets after the first."""
-        return list(self.eval_sets)[1:]
-
-    @contextmanager
-    def on_eval_set(self, name: str) -> Iterator[None]:
-        """Within it, `eval_data` and `eval_targets` are those of another set."""
-
-        def take(name: str) -> None:
-            self.current_set = name
-            for flag, value in self.eval_sets[name].items():
-                setattr(self, flag, value)
-
-        take(name)
-        try:
-            yield
-        finally:
-            take("")
 
     def flat(self, wanted: Callable[[About], object] = lambda flag: True) -> dict[str, Any]:
         """The settings by flag, as config.yaml holds them."""

@@ -93,14 +93,17 @@ class Task(ABC):
 
     @cached_property
     def _label_keys(self) -> set[str]:
+        """Without those whose values JSON may not hold."""
         columns = (column for layout in self.layouts for column in layout if column.is_label)
-        return {
-            column.key for column in columns if column.kind not in ("image", "raw")
-        }  # JSON can't hold all
+        return {column.key for column in columns if column.kind not in ("image", "raw")}
+
+    @property
+    def _metric_names(self) -> list[str]:
+        return [*self.metrics, *(self.config.metrics or ())]
 
     def measure(self, lines: list[Prediction], loss: float) -> dict[str, float]:
         """The metrics, from all labelled rows and their mean loss."""
-        names = [*self.metrics, *(self.config.metrics or ())]
+        names = self._metric_names
         lines = [line for line in lines if names and "label" in line]
         predictions = [self.metric_value(line["prediction"]) for line in lines]
         references = [self.metric_value(line["label"]) for line in lines]

@@ -270,7 +270,7 @@ class Classifier(Pretrained):
         return self.classes.head_settings()
 
     def predict(self, model: nn.Module, logits: Tensor, batch: Batch) -> dict[str, Tensor]:
-        return self.classes.predict(logits, [*self.metrics, *(self.config.metrics or ())])
+        return self.classes.predict(logits, self._metric_names)
 
     def decode(self, row: Row, predicted: list[Any]) -> Prediction:
         return self.classes.decode(row, predicted[0])

@@ -194,10 +194,6 @@ class DatasetTask(Task):
             line.pop("label", None)
         return line
 
-    @property
-    def _metric_names(self) -> list[str]:
-        return [*self.metrics, *(self.config.metrics or ())]
-
     def measure(self, lines: list[Prediction], loss: float) -> dict[str, float]:
         """Where each pixel or token has a class, those that the criterion counts are scored as rows are."""
         pairs = [(line["prediction"], line["label"]) for line in lines if "label" in line]
@@ -246,8 +242,8 @@ class DatasetExtensions(Extensions):
 
     def has_targets(self, batch: Batch) -> bool:
         """A task's own `collate` may call them otherwise."""
-        roles = [role for role, dataset in self.task.by_role.items() if dataset is not None]
-        return "targets" in batch or roles == self.task._labelled
+        roles = (role for role, dataset in self.task.by_role.items() if dataset is not None)
+        return "targets" in batch or list(roles) == self.task._labelled
 
     def doubtful_count(self) -> str | None:
         task, summed, target = self.task, self.task.summed, self.task._first_target

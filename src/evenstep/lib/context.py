@@ -1,6 +1,7 @@
 """What a job knows besides its flags. A Config carries it, so that one argument describes the job."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -72,6 +73,26 @@ class Context:
     def path_of(self, model: str | None) -> str:
         """What to load for the value of --model, or of another flag that names one."""
         return self.exported.get(model or "", model or "")
+
+    @property
+    def other_sets(self) -> list[str]:
+        """The names of the evaluation sets after the first."""
+        return list(self.eval_sets)[1:]
+
+    @contextmanager
+    def on_eval_set(self, name: str) -> Iterator[None]:
+        """Within it, `eval_data` and `eval_targets` are those of another set."""
+
+        def take(name: str) -> None:
+            self.current_set = name
+            for flag, value in self.eval_sets[name].items():
+                setattr(self, flag, value)
+
+        take(name)
+        try:
+            yield
+        finally:
+            take("")
 
     def settle(self, **flags: Any) -> None:
         for name, value in flags.items():

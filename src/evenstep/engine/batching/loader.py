@@ -141,7 +141,7 @@ class LocalBatch:
         if not self.micro_batches[-1].syncs:
             all_reduce_gradients(model)
         if config.virtual_devices:  # device 0's BatchNorm statistics are kept, and the main process has them
-            self.loader.backend.broadcast_buffers(model)
+            self.loader.backend.broadcast_buffers(self.loader.module)
         seed_from(config.seed, self.step)
 
     def skip(self) -> None:

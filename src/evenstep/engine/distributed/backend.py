@@ -1,7 +1,6 @@
 """What the loops need to know of the hardware. This class is one device or DDP; FSDP and XLA extend it."""
 
 import itertools
-import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -189,7 +188,6 @@ def layers_of(module: nn.Module) -> list[nn.Module]:
 
 
 def saved_buffers(module: nn.Module) -> dict[str, Tensor]:
-    names = {
-        name for name in module.state_dict() if not re.match(r"(_orig_mod\.|module\.)*companion\.", name)
-    }
+    """Of the task's module itself, and not of a wrapper around it."""
+    names = {name for name in module.state_dict() if not name.startswith("companion.")}
     return {name: buffer for name, buffer in module.named_buffers() if name in names}

@@ -89,8 +89,8 @@ def try_example(module: TaskModule, data: Data, predict: bool = True) -> Any:
 def check_loss_counts(module: TaskModule, split: Split) -> None:
     """Refuse a count for a loss that doesn't exist, and named losses whose counts can't be known."""
     task, declares = module.task, overrides(module.task, "loss_counts")
-    labelled, doubt = split.examples.with_targets(), extensions_of(task).doubtful_count()
-    if not (len(labelled) and (declares or doubt)):
+    doubt = extensions_of(task).doubtful_count()
+    if not ((declares or doubt) and len(labelled := split.examples.with_targets())):
         return
     data = task.load(labelled.data[0], None)
     counts: dict[str, float] = task.loss_counts(data)

@@ -83,9 +83,9 @@ class TaskModule(nn.Module):
         for value in predictions.values() if isinstance(predictions, dict) else [predictions]:
             refuse_other_shape(value, size, "predict")
         plain = extensions_of(self.task).loss_for_perplexity(self.model, output, batch)
-        return losses | (
-            {CROSS_ENTROPY: plain} if plain is not None and len(plain) == size else {}
-        ), predictions
+        if plain is not None and len(plain) == size:
+            losses[CROSS_ENTROPY] = plain
+        return losses, predictions
 
     def losses(self, batch: Batch, size: int) -> Losses:
         return self.run(batch, size)[1]

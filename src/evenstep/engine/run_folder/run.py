@@ -61,7 +61,6 @@ class RunFolder:
         on_main(self.accelerator, lambda: refuse_if_taken(config, training=True))
         on_main(self.accelerator, lambda: tracker_names(config))
         self.log: Log | None = None
-        self.reported = 0  # the step that report.html shows
         config.output_dir, config.exported, self.exports = on_main(self.accelerator, self._export)
 
     def _export(self) -> tuple[str | None, dict[str, str], list[str]]:
@@ -222,10 +221,10 @@ class RunFolder:
                 write_progress_report(staged, self.title, self.config, self.log.entries, step)
 
         on_main(self.accelerator, write)
-        self.reported = step
 
-    def stopped_by(self, number: int, step: int) -> Stopped:
-        if self.reported != step:  # it was the last one
+    def stopped_by(self, number: int, progress: Progress) -> Stopped:
+        step = progress.step
+        if progress.awaits_evaluation:  # so `save` has left the report to the end, which won't come
             self._report(step)
         return Stopped(
             f"Stopped by {signal.Signals(number).name} after step {step}, saved. The run works as --model "
