@@ -8,6 +8,6 @@ fsdp_config:
   fsdp_version: 2
   fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP
   fsdp_reshard_after_forward: true
-  fsdp_cpu_ram_efficient_loading: false  # every process builds the model, and probes it, by itself
+  fsdp_cpu_ram_efficient_loading: true  # the main process loads the weights, and sends each its shards
   fsdp_offload_params: false
   fsdp_state_dict_type: SHARDED_STATE_DICT

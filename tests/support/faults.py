@@ -141,7 +141,7 @@ def seconds_per_example(by_process):
 
 
 @hook
-def fsdp_on_cpu():
+def fsdp_on_cpu(efficient_loading=True):
     """Accelerate's own FSDP2 path works over gloo, but it only takes that path on a GPU."""
     from accelerate import DistributedType
     from accelerate.state import AcceleratorState, PartialState
@@ -151,7 +151,7 @@ def fsdp_on_cpu():
         FSDP_VERSION="2",
         FSDP_AUTO_WRAP_POLICY=os.environ.get("FSDP_AUTO_WRAP_POLICY", "TRANSFORMER_BASED_WRAP"),
         FSDP_RESHARD_AFTER_FORWARD="true",
-        FSDP_CPU_RAM_EFFICIENT_LOADING="false",
+        FSDP_CPU_RAM_EFFICIENT_LOADING=str(efficient_loading),
         FSDP_STATE_DICT_TYPE="SHARDED_STATE_DICT",
     )
     if "WORLD_SIZE" not in os.environ:  # on a CPU, Accelerate makes no group for one process

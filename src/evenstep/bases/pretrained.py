@@ -98,7 +98,9 @@ class Pretrained(Task, Extensions):
         relabels = names and has_head(own) and not self.config.from_scratch and names != label_names(own)
         as_trained = {key: value for key, value in settings.items() if key not in LABEL_SETTINGS}
 
-        model = self.load_model("auto" if is_narrow else torch.float32, as_trained if relabels else settings)
+        # In the files' own type, transformers maps the weights and reads none.
+        dtype: Any = "auto" if is_narrow or self.config.is_sent_weights else torch.float32
+        model = self.load_model(dtype, as_trained if relabels else settings)
         if self.files.is_adapter:
             model = self.with_its_adapter(model)
         whole = list(self.untrained)  # with LoRA, layers that the base doesn't have must be saved whole
@@ -112,7 +114,7 @@ class Pretrained(Task, Extensions):
         if self.config.lora and not self.files.is_adapter:
             model = add_adapters(model, self.config, whole, self.files.commit, **self.lora_settings(model))
         if is_narrow:
-            hold_frozen_in(self.frozen_type, model)
+            hold_frozen_in(self.frozen_type, model, is_sent=self.config.is_sent_weights)
         mark_as_loaded(model)
         return model
 

@@ -57,6 +57,8 @@ class Context:
     """The flags that the task has read so far: see flag_reads.py."""
     precision: str = "no"
     """The mixed precision in effect, from the flag or from the launcher."""
+    is_sent_weights: bool = False
+    """Under FSDP, on all processes but the main one. Converting a model's files would only waste memory."""
     resumed: dict[str, Any] = field(default_factory=dict)
     """run.json of the run whose checkpoint this job goes on from."""
     trained_on: dict[str, Any] = field(default_factory=dict)

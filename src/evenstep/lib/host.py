@@ -3,10 +3,13 @@
 import ctypes
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import psutil
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+GLIBC_DEFAULTS = 65536, 128 * 1024  # it has no way to read them
 
 
 def usable_cores() -> int:
@@ -18,12 +21,21 @@ def glibc() -> ctypes.CDLL | None:
     return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
-def keep_freed_memory() -> None:
+@contextmanager
+def keeping_freed_memory() -> Iterator[None]:
     """glibc hands each large block back to the system, so every step would fault its pages in again."""
-    tuned_by_user = any(name.startswith("MALLOC_") for name in os.environ)
-    if (libc := glibc()) and not tuned_by_user:
-        libc.mallopt(M_MMAP_MAX, 0)
-        libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+    libc = None if any(name.startswith("MALLOC_") for name in os.environ) else glibc()
+
+    def tune(most_mapped_blocks: int, most_kept_bytes: int) -> None:
+        if libc:
+            libc.mallopt(M_MMAP_MAX, most_mapped_blocks)
+            libc.mallopt(M_TRIM_THRESHOLD, most_kept_bytes)
+
+    tune(0, 2**31 - 1)
+    try:
+        yield
+    finally:
+        tune(*GLIBC_DEFAULTS)
 
 
 def return_freed_memory() -> None:

@@ -43,6 +43,33 @@ def has_dropout(model: nn.Module) -> bool:
     return in_modules or any(rate for owner, _, rate in settings if isinstance(owner, nn.Module))
 
 
+def layers_of(module: nn.Module) -> list[nn.Module]:
+    """The repeated blocks of a model: the members of its outermost ModuleLists, else of its Sequentials."""
+
+    def members(parent: nn.Module, container: type) -> list[nn.Module]:
+        found: list[nn.Module] = []
+        for child in parent.children():
+            is_layer = isinstance(parent, container) and not isinstance(child, nn.ModuleList | nn.ModuleDict)
+            found += [child] if is_layer else members(child, container)
+        return [layer for layer in found if any(True for _ in layer.parameters())]
+
+    return members(module, nn.ModuleList) or members(module, nn.Sequential)
+
+
+def remember_ties(module: nn.Module) -> Callable[[], None]:
+    """Returns a function that ties shared weights again. A move to XLA or to the meta device unties them."""
+    slots = [
+        (part, name, id(weight)) for part in module.modules() for name, weight in part._parameters.items()
+    ]
+
+    def tie() -> None:
+        moved: dict[int, Any] = {}
+        for part, name, was in slots:
+            part._parameters[name] = moved.setdefault(was, part._parameters[name])
+
+    return tie
+
+
 def batch_norms(model: nn.Module) -> list[_BatchNorm]:
     return [part for part in model.modules() if isinstance(part, _BatchNorm)]
 
@@ -84,12 +111,12 @@ def frozen_type(precision: str) -> torch.dtype:
     return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, torch.float32)
 
 
-def hold_frozen_in(dtype: torch.dtype, model: nn.Module) -> None:
+def hold_frozen_in(dtype: torch.dtype, model: nn.Module, *, is_sent: bool = False) -> None:
     """Frozen matrices get `dtype`, since autocast would round them in every pass and keep both copies.
 
-    Trained weights, norms, biases and buffers become float32.
+    Trained weights, norms, biases and buffers become float32. Weights that will be sent are left as they are.
     """
-    for tensor in (*model.parameters(), *model.buffers()):
+    for tensor in () if is_sent else (*model.parameters(), *model.buffers()):
         is_frozen_matrix = isinstance(tensor, nn.Parameter) and tensor.ndim > 1 and not tensor.requires_grad
         if tensor.is_floating_point():
             tensor.data = tensor.data.to(dtype if is_frozen_matrix else torch.float32)

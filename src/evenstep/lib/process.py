@@ -48,7 +48,9 @@ def local_rank() -> int:
 
 def local_processes(unless_told: int = 1) -> int:
     """How many the launcher started on this machine."""
-    return int(os.environ.get("LOCAL_WORLD_SIZE", unless_told))
+    return int(
+        os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("PJRT_LOCAL_PROCESS_COUNT") or unless_told
+    )
 
 
 def is_first() -> bool:

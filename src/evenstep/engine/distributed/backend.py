@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from evenstep.engine.distributed.idling import average_the_busy, with_the_idle_cores
 from evenstep.engine.randomness.generators import device_state
 from evenstep.lib.errors import plural
-from evenstep.lib.layers import scratch_buffers
+from evenstep.lib.layers import layers_of, scratch_buffers
 
 USUAL_MEMORY = 16e9  # bytes, for a device that doesn't tell: what a T4 and a TPU v5e have
 
@@ -27,6 +27,13 @@ class Backend:
     """Whether all processes must run the same number of micro-batches. Then none can retry alone."""
 
     sharded = False
+    is_sent_weights = False
+    """Whether this process gets the weights from the main one, and so needn't load them."""
+    reshards = False
+    """Whether a layer's whole weights are freed after each use."""
+    offloads = False
+    """Whether the shards and the optimizer's state lie on the host."""
+
     divides_cores = False
     """Not if the user has set the number of threads."""
 
@@ -105,7 +112,7 @@ class Backend:
 
     def read(self, value: Tensor) -> float:
         self.run_graph()
-        return value.item()
+        return self.gathered(value).item()  # Accelerate 1.14 returns FSDP's gradient norm in shards
 
     def random_state(self) -> Any:
         """It changes with every draw on the device."""
@@ -153,6 +160,20 @@ class Backend:
         """A module whose weights can be saved, at least on the main process. All must call it."""
         return module
 
+    def copy_on_host(self, module: Any) -> Any:
+        """Only the main process gets one, a tensor at a time. All must call it."""
+        is_main = self.accelerator.is_main_process
+        copy = module.rebuild(with_companion=False) if is_main else module
+        targets = copy.model.state_dict()
+        for name, tensor in module.model.state_dict().items():
+            whole = self.gathered(tensor)
+            if is_main:
+                targets[name].copy_(whole)
+        return copy
+
+    def gathered(self, tensor: Tensor) -> Tensor:
+        return tensor
+
     def to_save(self, tensor: Tensor) -> Tensor:
         return tensor
 
@@ -172,19 +193,6 @@ def with_same_random_numbers(run: Callable, device_module: Any) -> Callable:
             device_module.set_rng_state(states.pop())
 
     return repeatable
-
-
-def layers_of(module: nn.Module) -> list[nn.Module]:
-    """The repeated blocks of a model: the members of its outermost ModuleLists, else of its Sequentials."""
-
-    def members(parent: nn.Module, container: type) -> list[nn.Module]:
-        found: list[nn.Module] = []
-        for child in parent.children():
-            is_layer = isinstance(parent, container) and not isinstance(child, nn.ModuleList | nn.ModuleDict)
-            found += [child] if is_layer else members(child, container)
-        return [layer for layer in found if any(True for _ in layer.parameters())]
-
-    return members(module, nn.ModuleList) or members(module, nn.Sequential)
 
 
 def saved_buffers(module: nn.Module) -> dict[str, Tensor]:

@@ -4,20 +4,21 @@ import atexit
 import logging
 import os
 import shutil
-import warnings
+from contextlib import ExitStack
 from datetime import timedelta
 from typing import Self
 
 import torch
 from accelerate import Accelerator, DistributedType
 from accelerate.state import AcceleratorState, GradientState
-from accelerate.utils import InitProcessGroupKwargs, is_torch_xla_available
+from accelerate.utils import InitProcessGroupKwargs, is_torch_xla_available, patch_environment
 
 from evenstep.config import Config
 from evenstep.engine.distributed.backend import Backend
 from evenstep.engine.distributed.fsdp import Fsdp
+from evenstep.engine.distributed.settings import cuda_settings, dividing_cores
 from evenstep.lib.errors import UserError
-from evenstep.lib.host import keep_freed_memory, usable_cores
+from evenstep.lib.host import keeping_freed_memory
 from evenstep.lib.process import has_peers, is_on, local_processes, set_by_launcher
 from evenstep.lib.terminal import show_messages
 
@@ -47,28 +48,22 @@ class Launch:
         self.timeout = InitProcessGroupKwargs(backend=None, timeout=timedelta(seconds=config.ddp_timeout))
 
     def __enter__(self) -> Self:
-        self.divides_cores = divide_cores()
+        """All that is set for the whole process is put back at the end."""
+        self.to_undo = ExitStack()
+        self.divides_cores = self.to_undo.enter_context(dividing_cores())
+        self.to_undo.enter_context(cuda_settings(self.config.tf32))
         if self.on_cpu:
-            keep_freed_memory()
-        # On an H100 or later, torch would prefer cuDNN's attention, which takes long to plan each new shape.
-        torch.backends.cuda.enable_cudnn_sdp(False)
-        with warnings.catch_warnings(action="ignore"):  # torch 2.9 asks for settings that 2.8 lacks
-            torch.backends.cudnn.allow_tf32 = self.config.tf32  # convolutions have it on by default
-            if self.config.tf32:
-                torch.set_float32_matmul_precision("high")
+            self.to_undo.enter_context(keeping_freed_memory())
         return self
 
     def __exit__(self, error: type | None, *_: object) -> None:
-        try:
+        with self.to_undo:
+            self.to_undo.callback(AcceleratorState._reset_state, reset_partial_state=True)
+            self.to_undo.callback(GradientState._reset_state)
             if error is None:  # after an error, waiting for the others would hang and hide it
                 self.accelerator.wait_for_everyone()
                 self.accelerator.free_memory()  # gloo can deadlock if DDP outlives the process group
                 atexit.register(leave_group)
-        finally:
-            AcceleratorState._reset_state(reset_partial_state=True)
-            GradientState._reset_state()
-            if self.config.tf32:
-                torch.set_float32_matmul_precision("highest")
 
     def backend_for(self, accelerator: Accelerator) -> Backend:
         self.accelerator, config = accelerator, self.config
@@ -87,6 +82,9 @@ class Launch:
         else:
             kind = Fsdp if accelerator.distributed_type == DistributedType.FSDP else Backend
             backend = kind(accelerator, config.precision)
+        # Accelerate has read this. transformers would leave the other processes zeros to probe.
+        self.to_undo.enter_context(patch_environment(FSDP_CPU_RAM_EFFICIENT_LOADING=False))
+        config.is_sent_weights = backend.is_sent_weights
         backend.divides_cores = self.divides_cores and self.on_cpu
         if accelerator.device.type == "cuda":
             advise_on_precision(backend.precision, config.tf32)
@@ -119,18 +117,6 @@ def choose_precision(config: Config, on_xla: bool) -> str:
     if precision not in (("no", "bf16") if on_xla else ("no", "bf16", "fp16")):
         raise UserError(f"Mixed precision {precision} is not supported here. Use --mixed_precision bf16.")
     return precision
-
-
-def divide_cores() -> bool:
-    """The launchers give each process one thread, too few even to probe a model. A user's setting is kept."""
-    if "OMP_NUM_THREADS" in os.environ and not set_by_launcher("OMP_NUM_THREADS"):
-        return False
-    neighbours = local_processes()
-    if neighbours > 1 or os.environ.get("OMP_NUM_THREADS") == "1":
-        threads = max(1, usable_cores() // neighbours)
-        os.environ["OMP_NUM_THREADS"] = str(threads)
-        torch.set_num_threads(threads)
-    return True
 
 
 def refuse_separate_copies() -> None:

@@ -43,7 +43,7 @@ def add_companion(module: TaskModule, config: Config, left_on_task: Sequence[nn.
     refuse_other_weights([w for part in parts for w in part.parameters() if w not in own], config)
     if companion is not None:
         module.companion = companion.eval().requires_grad_(False)
-        hold_frozen_in(frozen_type(config.precision), companion)
+        hold_frozen_in(frozen_type(config.precision), companion, is_sent=config.is_sent_weights)
 
 
 def refuse_other_weights(weights: list[nn.Parameter], config: Config) -> None:
