@@ -13,9 +13,12 @@ from evenstep.lib.model_files import ModelFiles
 from evenstep.lib.storage import model_checksums, model_source
 
 
+def companion_files(task: Any, name: str) -> ModelFiles:
+    return ModelFiles(task.config, name, task.config.companion.get("commits", {}).get(name), is_main=False)
+
+
 def load_frozen(task: Any, name: str) -> Any:
-    record = task.config.companion
-    files = ModelFiles(task.config, name, record.get("commits", {}).get(name), is_main=False)
+    record, files = task.config.companion, companion_files(task, name)
     in_4bit = record.setdefault("in_4bit", task.config.load_in_4bit)
     record["commits"] = record.get("commits", {}) | files.pinned(name)
     model, untrained = task.from_files(files, files.load_config(), "auto", in_4bit)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cached_property
 from itertools import chain, pairwise
 from pathlib import Path
@@ -15,12 +14,11 @@ from torch import nn
 from evenstep.bases.aux_loss import AuxLoss
 from evenstep.bases.embedding import grow_embedding, take_vocabulary, token_layers
 from evenstep.bases.fast.paths import TextPaths, choose_fast_paths
-from evenstep.bases.frozen import WithoutAdapters
+from evenstep.bases.frozen import WithoutAdapters, companion_files
 from evenstep.bases.next_token import are_logits_for, sees_later_tokens, summed_cross_entropy
 from evenstep.bases.pretrained import Pretrained
 from evenstep.lib.errors import UserError
 from evenstep.lib.extensions import Conditions, FastPaths
-from evenstep.lib.model_files import ModelFiles
 from evenstep.lib.readers import Column, Row
 from evenstep.lib.storage import digest
 from evenstep.lib.tensors import pad
@@ -187,10 +185,9 @@ class TextTask(Pretrained):
 
     def load_frozen(self, name: str) -> Any:
         """It is given this task's tokens, so its own tokenizer must number them alike."""
-        model, files = super().load_frozen(name), ModelFiles(self.config, name, is_main=False)
-        theirs, ours = {}, self.tokenizer.get_vocab()
-        with suppress(UserError):  # it may have no tokenizer
-            theirs = files.load_tokenizer(None).get_vocab()
+        model, files = super().load_frozen(name), companion_files(self, name)
+        ours = self.tokenizer.get_vocab()
+        theirs = files.load_tokenizer(None).get_vocab() if files.has_tokenizer else {}
         if any(ours.get(token, number) != number for token, number in theirs.items()):
             raise UserError(f"{name} has another tokenizer than {self.source}. Choose two that share one.")
         return model

@@ -100,13 +100,10 @@ def model_file(model: str, name: str, revision: str | None = None) -> Path | Non
     """A file of a model folder or of a model on the Hub, if it has one."""
     if Path(model).exists():
         return file if (file := Path(model_source(model)) / name).is_file() else None
-    from huggingface_hub import file_exists, hf_hub_download
+    from evenstep.lib import hub  # only now, since huggingface_hub is slow to import
 
-    is_there = False
-    with suppress(Exception):  # without a network this fails at once, where a download would retry for 23 s
-        is_there = file_exists(model, name, revision=revision)
-    with suppress(OSError, ValueError):  # if there is no such model, loading it says why
-        return Path(hf_hub_download(model, name, revision=revision, local_files_only=not is_there))
+    with suppress(hub.NoSuchModel):  # loading it says so, and to a task of your own it may mean something
+        return next(iter(hub.look_up(model, revision).fetch(name)), None)
     return None
 
 

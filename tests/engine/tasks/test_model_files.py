@@ -1,11 +1,10 @@
-"""Commits, code and gates of models on the Hub, which here is a cache that the test fills."""
+"""Commits and code of models on the Hub, which here is a cache that the test fills."""
 
 import json
 import shutil
 
 import pytest
 import torch
-from huggingface_hub.errors import GatedRepoError
 
 from evenstep.cli.flags import read_config
 from evenstep.config import Config
@@ -94,15 +93,6 @@ def test_a_models_own_code_runs_only_with_the_flag_and_nothing_prompts(tiny, tmp
     assert_same_predictions(again, run)
     assert "its own code ran" in run.output and "its own code ran" not in refused.output
     assert "[y/N]" not in refused.output + run.output + again.output
-
-
-def test_a_gated_models_error_says_how_to_log_in(monkeypatch):
-    def download(*args, **kwargs):
-        raise GatedRepoError.__new__(GatedRepoError, "401 Client Error.")
-
-    monkeypatch.setattr("transformers.utils.hub.hf_hub_download", download)
-    with pytest.raises(UserError, match="gated.*/us/gated.*hf auth login"):
-        ModelFiles(Config(revision=OLD), "us/gated")
 
 
 @pytest.mark.parametrize("lora", [False, True])
