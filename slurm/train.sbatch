@@ -2,6 +2,7 @@
 # Trains on several machines, and survives the time limit and preemption:
 #   sbatch slurm/train.sbatch --config recipes/chat.yaml [flags]
 # Submit it from the checkout, with the environment activated. Every machine must see the run folder.
+# If the machines can't reach the Hub, cache the model first (hf download NAME), and export HF_HUB_OFFLINE=1.
 #SBATCH --job-name=evenstep
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
