@@ -35,8 +35,7 @@ test-answers: install
 # It installs nothing: it takes .venv if that exists, and otherwise the Python that is at hand.
 ON ?= cuda
 test-gpu:
-	PATH="$(CURDIR)/$(BIN):$$PATH" PYTHONPATH="$(CURDIR)/src:$$PYTHONPATH" \
-		$(PYTHON) -m pytest tests/engine/gpu --on $(ON) $(ARGS)
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(PYTHON) tests/engine/gpu/run.py --on $(ON) $(ARGS)
 
 $(XLA_VENV)/installed: pyproject.toml constraints-xla.txt
 	$(PYTHON) -m venv $(XLA_VENV)

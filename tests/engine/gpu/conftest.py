@@ -1,4 +1,4 @@
-"""make test-gpu. With ON=cpu the same tests run on the CPU, which only shows that they work."""
+"""What run.py runs. With --on cpu the same tests run on the CPU, which only shows that they work."""
 
 import os
 import platform
@@ -8,6 +8,7 @@ from importlib import metadata
 import pytest
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # before any library reads it
+ENVIRONMENT = dict(os.environ)  # before evenstep adds to it
 
 
 def pytest_addoption(parser):
@@ -18,12 +19,18 @@ def pytest_sessionstart(session):
     import torch
 
     if session.config.option.on == "cuda" and not torch.cuda.is_available():
-        pytest.exit(f"torch {torch.__version__} finds no GPU. To try the tests themselves, add ON=cpu.", 1)
+        advice = "To try the tests themselves, add --on cpu (with make, ON=cpu)."
+        pytest.exit(f"torch {torch.__version__} finds no GPU. {advice}", 1)
 
 
 @pytest.fixture(scope="session")
 def device(request):
     return request.config.option.on
+
+
+@pytest.fixture(scope="session")
+def original_environment():
+    return ENVIRONMENT
 
 
 @pytest.fixture
