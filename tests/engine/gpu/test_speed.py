@@ -1,14 +1,17 @@
 """Real tokens a second, beside Trainer at its defaults: the same random model, rows, batch and precision."""
 
+import multiprocessing
+import os
 import random
-import time
-from itertools import accumulate
+from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 import transformers
-from accelerate.state import AcceleratorState, GradientState
 
+from evenstep.engine import Monitor
+from tests.engine.gpu.timing import Stopwatch, release_memory, time_trainer
 from tests.support.jobs import LABELS, WORDS, make_tokenizer, needs, write_rows
 
 WORKLOADS = {  # the model's config, the batch size, and the median length of a row
@@ -18,37 +21,31 @@ WORKLOADS = {  # the model's config, the batch size, and the median length of a 
 TINY = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 32}
 
 
-class StepEnds(transformers.TrainerCallback):
-    def __init__(self, device):
-        self.device, self.times = device, []
+@pytest.fixture(scope="module")
+def trainers_process(original_environment):
+    """evenstep sets TF32, attention and the allocator for a whole process, so Trainer gets a new one."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        with mock.patch.dict(os.environ, original_environment, clear=True):
+            process.submit(os.getpid).result()  # the first call starts it
+        yield process
 
-    def on_step_end(self, *args, **kwargs):
-        torch.get_device_module(self.device).synchronize()
-        self.times.append(time.perf_counter())
 
+def time_evenstep(watch, run, *flags):
+    end_step = Monitor.end_step
 
-def with_trainer(model, examples, collate, device, folder, **settings):
-    """Each step's real tokens, and the time at which it ended."""
-    arguments = transformers.TrainingArguments(
-        folder, use_cpu=device == "cpu", num_train_epochs=1, save_strategy="no", disable_tqdm=True, **settings
-    )
-    arguments._n_gpu = min(arguments.n_gpu, 1)  # or it would use every GPU, through DataParallel
-    tokens, ends = [], StepEnds(device)
+    def timed(monitor, batch, loss):
+        watch.tokens.append(int(batch.global_batch.examples.lengths.sum()))
+        watch.on_step_end()
+        return end_step(monitor, batch, loss)
 
-    def counting(batch):
-        tokens.append(sum(len(example["input_ids"]) for example in batch))
-        return collate(batch)
-
-    try:
-        transformers.Trainer(model, arguments, counting, examples, callbacks=[ends]).train()
-    finally:
-        AcceleratorState._reset_state(reset_partial_state=True)
-        GradientState._reset_state()
-    return tokens, ends.times
+    with mock.patch.object(Monitor, "end_step", timed):
+        run("ours", *flags)
+    release_memory()
+    return watch
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
-def test_speed(run, device, tmp_path, record_property, name):
+def test_speed(run, trainers_process, device, tmp_path, record_property, name):
     """Real tokens a second, against Trainer's defaults."""
     (task, kind, batch_size, median), rng = WORKLOADS[name], random.Random(0)
     classifies = needs(task) == "text-classification"
@@ -63,27 +60,26 @@ def test_speed(run, device, tmp_path, record_property, name):
     lengths = [min(500, 1 + int(median * rng.lognormvariate(0, 0.6))) for _ in range(steps * batch_size)]
     rows = [{"text": " ".join(rng.choices(WORDS, k=n)), "label": rng.choice(LABELS)} for n in lengths]
 
-    ours = run(
-        "ours",
+    ours = time_evenstep(
+        Stopwatch(device, warm_up, steps),
+        run,
         *("--task", task, "--model", tmp_path / "model", "--from_scratch", "--mixed_precision", precision),
         *("--train_data", write_rows(tmp_path / "rows.jsonl", rows), "--eval_share", 0),
-        *("--batch_size", batch_size, "--num_train_epochs", 1, "--logging_steps", 1),
-    ).steps
-    ours = [line["tokens"] for line in ours], list(accumulate(line["seconds"] for line in ours))
+        *("--batch_size", batch_size, "--num_train_epochs", 1),
+    )
 
     examples = []
     for row in rows:
         ids = tokenizer(row["text"])["input_ids"] + [tokenizer.eos_token_id] * (not classifies)
         examples.append({"input_ids": ids, "labels": LABELS.index(row["label"]) if classifies else ids})
-    t = transformers
-    model = (t.AutoModelForSequenceClassification if classifies else t.AutoModelForCausalLM).from_config(
-        config
-    )
-    collate = (t.DataCollatorWithPadding if classifies else t.DataCollatorForSeq2Seq)(tokenizer)
+    auto_class = "AutoModelForSequenceClassification" if classifies else "AutoModelForCausalLM"
+    collator = transformers.DataCollatorWithPadding if classifies else transformers.DataCollatorForSeq2Seq
+    job = auto_class, config, examples, collator(tokenizer), tmp_path / "theirs"
     settings = {"per_device_train_batch_size": batch_size} | ({precision: True} if precision != "no" else {})
-    theirs = with_trainer(model, examples, collate, device, tmp_path / "theirs", **settings)
+    watch = Stopwatch(device, warm_up, steps)
+    theirs = trainers_process.submit(time_trainer, watch, *job, **settings).result()
 
-    assert sum(ours[0]) == sum(theirs[0]) and len(ours[1]) == len(theirs[1]) == steps
-    ours, theirs = (sum(tokens[warm_up:]) / (ends[-1] - ends[warm_up - 1]) for tokens, ends in (ours, theirs))
+    assert sum(ours.tokens) == sum(theirs.tokens) and ours.step == theirs.step == steps
+    ours, theirs = ours.tokens_a_second(), theirs.tokens_a_second()
     what = f"{name} in {precision}" if device == "cuda" else f"a toy {name}"
     record_property("figure", f"{what}: {ours:,.0f} against {theirs:,.0f}, {ours / theirs:.2f}x")
