@@ -27,6 +27,12 @@ def load_model(job: dict[str, Any]) -> Any:
     return peft.get_peft_model(model, lora)
 
 
+def on_one_gpu(arguments: Any) -> Any:
+    """Trainer would use every GPU, through DataParallel, and multiply the batch by their number."""
+    arguments._n_gpu = min(arguments.n_gpu, 1)
+    return arguments
+
+
 def make_trainer(
     job: dict[str, Any], setting: str, model: Any, rows: Dataset, folder: str, optimizer: Any
 ) -> Any:
@@ -50,11 +56,11 @@ def make_trainer(
         import trl
 
         own = {"padding_free": True, "max_length": None, "gradient_checkpointing": False}
-        arguments = trl.SFTConfig(folder, **own, **settings)
+        arguments = on_one_gpu(trl.SFTConfig(folder, **own, **settings))
         return trl.SFTTrainer(model, arguments, None, rows, None, tokenizer, optimizers=(optimizer, None))
     classifies = job["task"] == "text-classification"
     collator = transformers.DataCollatorWithPadding if classifies else transformers.DataCollatorForSeq2Seq
-    arguments = transformers.TrainingArguments(folder, **settings)
+    arguments = on_one_gpu(transformers.TrainingArguments(folder, **settings))
     return transformers.Trainer(
         model, arguments, collator(tokenizer), rows, rows, optimizers=(optimizer, None)
     )
