@@ -118,8 +118,8 @@ def whatever_is_cached(name: str, revision: str) -> HubModel | None:
 
 
 def is_unknown(error: BaseException) -> bool:
-    """The Hub answers 401 for a model that doesn't exist, so as not to reveal the private ones."""
-    return isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 404)
+    """For a model that doesn't exist, the Hub answers 401, as for a private one, and some mirrors 403."""
+    return isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404)
 
 
 def explain(error: BaseException, name: str) -> str:
@@ -130,7 +130,7 @@ def explain(error: BaseException, name: str) -> str:
     if isinstance(error, errors.GatedRepoError):
         return f"it is gated. Ask for access at https://huggingface.co/{name}, then {log_in}."
     if is_unknown(error):
-        return f"the Hub doesn't have it. {USAGE} For a private one, {log_in}."
+        return f"the Hub doesn't have it, or not for you. {USAGE} For a private one, {log_in}."
     if hf.is_offline_mode():
         return "it isn't in the cache. Run once with the Hub in reach, and without HF_HUB_OFFLINE."
     return (

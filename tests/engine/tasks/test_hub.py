@@ -188,10 +188,12 @@ def test_a_teachers_tokenizer_is_compared_unless_it_has_none(hub, tiny, tmp_path
 
 
 def test_each_refusal_of_the_hub_has_its_own_fix(hub):
-    with pytest.raises(UserError, match="us/typo.*--model.*hf auth login"):
+    with pytest.raises(UserError, match="us/typo.*doesn't have it.*--model.*hf auth login"):
         opened("us/typo")
     with pytest.raises(UserError, match="v9.*Check --revision"):
         ModelFiles(Config(revision="v9"), "us/tiny")
+    hub.fail("", 403)
+    assert read_model_notes("resnet18") == {}  # to a task of one's own, --model may mean something else
     hub.fail("/resolve/", 403, code="GatedRepo")
     with pytest.raises(UserError, match="gated.*/us/tiny.*hf auth login"):
         opened("us/tiny")
