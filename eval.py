@@ -91,6 +91,7 @@ def evaluate_and_save(config: Config, accelerator: Accelerator, backend: Backend
     split = folder.load_split(task)
     module = engine.build_module(task, config, backend, None, split)
     backend.prepare_to_evaluate(module)  # accelerator.prepare, without DDP
+    engine.refuse_unfit_decoding(module, config, backend)
     engine.show_start(module, config, backend, split)
     with folder.open():
         return folder.finish(evaluate(module, config, split, accelerator, backend))

@@ -60,9 +60,12 @@ def train(config: Config, accelerator: Accelerator, backend: Backend) -> Result:
         with engine.Monitor(model, loader, folder, progress) as monitor:  # progress bar, timers and signals
             for local_batch in monitor.remaining_batches():
                 values = train_step(model, optimizer, scheduler, local_batch, config, accelerator, backend)
+                values, status = monitor.end_step(local_batch, values)  # reads all tensors in one wait
                 batch, skipped = local_batch.global_batch, not math.isfinite(values["grad_norm"])
+                if skipped:
+                    local_batch.skip()  # restores BatchNorm's statistics, and lowers fp16's loss scale
                 progress.advance(batch, values["loss"], skipped)
-                step, status = progress.step, monitor.end_step(local_batch, values["loss"])
+                step = progress.step
 
                 if step % config.logging_steps == 0 or step == 1 or batch.is_last or skipped:
                     folder.log_step(progress, batch, values | status.timing)
@@ -80,6 +83,7 @@ def train(config: Config, accelerator: Accelerator, backend: Backend) -> Result:
                     break
 
         # The last step is saved, so a failure from here on loses no training.
+        folder.write_model_before_decoding(scored, progress)
         evaluation = None
         if eval_split and progress.awaits_evaluation:
             folder.record_evaluation(progress, evaluation := evaluate_model())
@@ -98,7 +102,7 @@ def train_step(
     accelerator: Accelerator,
     backend: Backend,
 ) -> dict[str, Any]:
-    """One update, from this process's part of the global batch. What it returns is logged and charted."""
+    """One update, from this process's part of the global batch. The numbers that it returns are logged."""
     model.train()
     # If memory runs out, this starts over with smaller micro-batches.
     losses = local_batch.fit_in_memory(lambda: accumulate(model, local_batch, accelerator, backend))
@@ -108,17 +112,16 @@ def train_step(
 
     # Accelerate's clipping, unlike torch's, first unscales fp16 gradients and averages those of a TPU.
     norm = accelerator.clip_grad_norm_(model.parameters(), config.max_grad_norm or math.inf)
-    values = {"learning_rate": scheduler.get_last_lr()[0], "grad_norm": backend.read(norm)}
-    if math.isfinite(values["grad_norm"]):  # the same on all processes, so they skip a step together
-        optimizer.step()
-    else:
-        local_batch.skip()  # restores BatchNorm's statistics, and lowers fp16's loss scale
+    values = {"learning_rate": scheduler.get_last_lr()[0], "grad_norm": norm}
+    # All processes skip a step whose norm isn't finite. A TPU doesn't wait to see, and takes it back instead.
+    with backend.checking(norm) as may_step:
+        if may_step:
+            optimizer.step()
     optimizer.zero_grad()
     scheduler.step()
-    backend.run_graph()  # a TPU computes lazily; elsewhere this does nothing
 
-    parts = {name: loss.item() for name, loss in losses.items()}
-    return {"loss": sum(parts.values()), **{f"loss_{name}": parts[name] for name in parts if name}, **values}
+    parts = {f"loss_{name}": loss for name, loss in losses.items() if name}
+    return {"loss": sum(losses.values()), **parts, **values}
 
 
 def accumulate(
@@ -145,7 +148,7 @@ def accumulate(
             accelerator.backward(sum(losses.values()))
         local_batch.keep_losses(micro, by_example)  # to name the rows if the loss is NaN
         totals |= {name: totals.get(name, 0) + loss.detach() for name, loss in losses.items()}
-        backend.run_graph()
+        backend.run_graph()  # a TPU computes lazily; elsewhere this does nothing
     local_batch.synchronize(model)  # all-reduces the gradients, unless the last backward pass did
     return totals
 

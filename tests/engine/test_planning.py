@@ -117,3 +117,10 @@ def test_a_small_batch_is_cut_on_a_cpu_and_not_on_a_gpu():
         d: Planner(overhead=micro_batch_overhead(d, 67e6, 43e6)).plan(lengths, 0) for d in ("cpu", "cuda")
     }
     assert (len(plans["cpu"]), len(plans["cuda"])) == (2, 1)
+
+
+def test_fsdp_cuts_only_where_that_saves_more_than_it_sends():
+    lengths = list(range(8, 1025, 8))
+    assert len(Planner(8, 241, packed=True, lockstep=True).plan(lengths, 0)) == 1
+    quiet, sending = (micro_batch_overhead("cuda", 8e9, 7.5e9, sent) for sent in (0, 8 * 8e9))
+    assert [len(Planner(8, cost, lockstep=True).plan(lengths, 0)) for cost in (quiet, sending)] == [6, 2]

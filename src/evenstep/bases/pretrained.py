@@ -120,8 +120,7 @@ class Pretrained(Task, Extensions):
 
     def review_model(self, model: nn.Module) -> None:
         if self.config.rules.strict:
-            own_save = not type(self).save.__module__.startswith(f"{PACKAGE.name}.")
-            refuse_unfit_parts(model, are_saved=own_save or not self.config.lora)
+            refuse_unfit_parts(model, are_saved=self._has_own_save or not self.config.lora)
 
     def starting_model(self, model: nn.Module) -> nn.Module:
         """For `build_companion`: the model that the run began from, also in eval.py on the trained one."""
@@ -213,19 +212,35 @@ class Pretrained(Task, Extensions):
         config = self.config
         return (config.lora or self.files.is_adapter) and not (config.merge_lora or config.from_scratch)
 
+    @property
+    def saves_without_changes(self) -> bool:  # type: ignore[override]
+        """Adapters are merged in place."""
+        return not self._has_own_save and (self.saves_adapter or not self.config.lora)
+
+    @property
+    def _has_own_save(self) -> bool:
+        return not type(self).save.__module__.startswith(f"{PACKAGE.name}.")
+
     def save(self, model: Any, folder: Path) -> None:
         fold_scale(model)
         if hasattr(model, "peft_config") and not self.saves_adapter:
             model = merged(four_bits.dequantized(model) if self.is_quantized else model)
         inner = without_adapters(model)
+        settings = {}
         if inner is not model:
             four_bits.saved_apart(inner.config, self.files, folder).to_json_file(folder / ADAPTED_CONFIG)
+            # peft would ask the Hub whether the embedding has grown, and take a failure for a no.
+            sizes = {
+                getattr(one.get_text_config(), "vocab_size", 0)
+                for one in (inner.config, self.files.base_config)
+            }
+            settings["save_embedding_layers"] = len(sizes) > 1
         if not inner.can_generate():
-            model.save_pretrained(folder)
+            model.save_pretrained(folder, **settings)
             return
         # transformers loads generation settings that it refuses to save, such as an idle temperature.
         generation, inner.generation_config = inner.generation_config, transformers.GenerationConfig()
-        model.save_pretrained(folder)
+        model.save_pretrained(folder, **settings)
         inner.generation_config = generation
         generation.to_json_file(folder / "generation_config.json")
 

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import fields
 from itertools import zip_longest
 from pathlib import Path
@@ -26,7 +26,7 @@ from evenstep.config import PATH_FLAGS, SHARED_FLAGS, About, Config, ReadingFlag
 from evenstep.lib import migration
 from evenstep.lib.errors import UserError
 from evenstep.lib.own_runs import code_named, not_asked_for, private_part, refuse_others_code
-from evenstep.lib.process import clean_exit, same_launch
+from evenstep.lib.process import clean_exit, is_in_a_pool, same_launch
 from evenstep.lib.signals import restoring_signals, surviving_closed_output
 from evenstep.lib.storage import as_file_name, read_model_notes, read_yaml
 from evenstep.lib.stored_runs import read_run_config, read_summary, run_of
@@ -42,7 +42,8 @@ def from_arguments(script: Script, argv: Sequence[Any] | None) -> Iterator[Confi
 @contextmanager
 def from_keywords(script: Script, flags: Flags) -> Iterator[Config]:
     """For a job started from Python. A mistake raises UserError."""
-    with restoring_signals(), surviving_closed_output():
+    # A pool, such as a TPU's, shows no error until all its processes end, and the others would wait for ever.
+    with clean_exit() if is_in_a_pool() else nullcontext(), restoring_signals(), surviving_closed_output():
         kind = flags["task"] if isinstance(flags.get("task"), type) else None
         flags = without_unset(flags | ({"task": name_of(kind)} if kind else {}))
         yield make_config(script, flags, lambda parser: flags, kind)

@@ -1,5 +1,6 @@
 """The engine: all that train.py and eval.py call. To edit the project, you needn't read further."""
 
+from evenstep.engine.batching.limits import refuse_unfit_decoding
 from evenstep.engine.batching.loader import Loader, LocalBatch
 from evenstep.engine.check import check_task
 from evenstep.engine.data.splits import Split, load_splits

@@ -18,7 +18,7 @@ MODEL_AUX = "model_aux"
 """The name of the loss that a model adds by itself."""
 CROSS_ENTROPY = "(cross-entropy)"
 """In evaluation, a language model's. It travels with the losses, but is no part of their sum."""
-PACKING = "packing"
+PACKING, CHUNKED_HEAD = "packing", "the chunked head"
 
 
 class Conditions(NamedTuple):
@@ -57,14 +57,21 @@ class FastPaths:
     outcomes: dict[str, str | None] = field(default_factory=dict)
     """Each one that was tried: None if it is used, and otherwise the reason."""
 
+    def uses(self, name: str) -> bool:
+        return self.outcomes.get(name, "not tried") is None
+
     @property
     def packs(self) -> bool:
         """Whether the model spends no time on padding."""
-        return self.outcomes.get(PACKING, "not tried") is None
+        return self.uses(PACKING)
 
     def complete(self, batch: Any, shape: Shape | None = None, real: int | None = None) -> Any:
         """Add what the fast paths need to a collated batch. In a fixed shape, `real` examples come first."""
         return batch
+
+    def unread_checks(self) -> dict[str, Tensor]:
+        """The checks left on the device since the last call, each under the message for its failure."""
+        return {}
 
     def packed_size(self, batch: Any) -> int | None:
         """The positions computed for a batch, if it is packed."""
@@ -126,6 +133,8 @@ class Extensions:
     """peft's name for the task, or "" if it has none. Unset, --lora is refused."""
     pipeline_tag: str | None = None
     saves_adapter = False
+    saves_without_changes = False
+    """Whether the task's `save` is known to leave the model fit to evaluate."""
     is_quantized = False
     untrained: Sequence[str] = ()
     """The layers that `build_model` found no pretrained weights for."""

@@ -1,7 +1,7 @@
 """Layers that need care: dropout and BatchNorm, which train otherwise than they evaluate, and frozen ones."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -74,15 +74,15 @@ def batch_norms(model: nn.Module) -> list[_BatchNorm]:
     return [part for part in model.modules() if isinstance(part, _BatchNorm)]
 
 
-def buffer_slots(module: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:
-    return [(part, *named) for part in module.modules() for named in part.named_buffers(recurse=False)]
+def buffer_slots(parts: Iterable[nn.Module]) -> list[tuple[nn.Module, str, Tensor]]:
+    return [(part, name, one) for part in parts for name, one in part._buffers.items() if one is not None]
 
 
-def remember_buffers(module: nn.Module) -> Callable[[], None]:
+def remember_buffers(parts: Iterable[nn.Module]) -> Callable[[], None]:
     """Returns a function that restores BatchNorm's statistics, and any other buffer that is saved."""
     kept = [
         (part, name, buffer.clone())
-        for part, name, buffer in buffer_slots(module)
+        for part, name, buffer in buffer_slots(parts)
         if name not in part._non_persistent_buffers_set
     ]
 
@@ -96,7 +96,7 @@ def remember_buffers(module: nn.Module) -> Callable[[], None]:
 @contextmanager
 def scratch_buffers(module: nn.Module) -> Iterator[None]:
     """For a forward pass that mustn't count: it updates copies."""
-    slots = buffer_slots(module)
+    slots = buffer_slots(module.modules())
     for part, name, buffer in slots:
         setattr(part, name, buffer.clone())
     try:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from evenstep.lib.abridging import abridged
 from evenstep.lib.layers import holder_of_weights, scratch_buffers
 
 
@@ -45,7 +46,10 @@ def left_as_found(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def computing_in_float32(model: nn.Module) -> Iterator[None]:
-    """For the probes, which compare to float32 rounding. Each matrix is widened only while it is used."""
+    """For the probes, which compare to float32 rounding. Each matrix is widened only while it is used.
+
+    A large model is `abridged`.
+    """
     held = {weight: weight.data for weight in model.parameters() if weight.element_size() == 2}
 
     def widen(module: nn.Module, args: Any) -> None:
@@ -56,7 +60,7 @@ def computing_in_float32(model: nn.Module) -> Iterator[None]:
         for weight in held.keys() & holder_of_weights(module).parameters(recurse=False):
             weight.data = held[weight]
 
-    with ExitStack() as hooks:
+    with abridged(model), ExitStack() as hooks:
         for part in model.modules():
             hooks.enter_context(part.register_forward_pre_hook(widen))
             hooks.enter_context(part.register_forward_hook(narrow, always_call=True))

@@ -1,6 +1,7 @@
 """One process among several: its launcher, and how it ends. Imports nothing heavy."""
 
 import errno
+import multiprocessing
 import os
 import re
 import shlex
@@ -60,6 +61,11 @@ def is_first() -> bool:
 
 def has_peers() -> bool:
     return any(int(os.environ.get(name, 1)) > 1 for name in ("WORLD_SIZE", "PJRT_LOCAL_PROCESS_COUNT"))
+
+
+def is_in_a_pool() -> bool:
+    """Whether this is one of several processes that Python has started, with no torchrun to watch them."""
+    return has_peers() and bool(multiprocessing.parent_process()) and "TORCHELASTIC_RUN_ID" not in os.environ
 
 
 def error_stream() -> TextIO:

@@ -17,6 +17,8 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppres
 from dataclasses import dataclass
 from typing import Any, TextIO
 
+import psutil
+
 logger = logging.getLogger(__name__)
 
 NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")
@@ -141,10 +143,20 @@ def restoring_signals() -> Iterator[Callable[[], None]]:
 
 
 def relay(number: int, frame: object) -> None:
+    if has_lost_a_peer():  # so the pool is ending this process, which waits for that one
+        os._exit(128 + number)
     try:
         requests[-1].note(number, frame)
     except (IndexError, KeyboardInterrupt):  # no loop is running, or it is not to be waited for
         os._exit(128 + number)
+
+
+def has_lost_a_peer() -> bool:
+    own, alive = psutil.Process(), 0
+    for sibling in psutil.Process(own.ppid()).children():
+        with suppress(psutil.Error):
+            alive += sibling.cmdline()[-1:] == own.cmdline()[-1:]  # --multiprocessing-fork
+    return alive < int(os.environ.get("PJRT_LOCAL_PROCESS_COUNT", 1))
 
 
 def in_main_thread() -> bool:

@@ -8,7 +8,7 @@ that reads the logits can't be skipped in silence: it fails in the probe below, 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -146,19 +146,13 @@ class LossWithoutLogits:
 class ChunkedHead:
     run: Callable
     """The task's `run`."""
-    fixed_shapes: bool
-    unread: list[Tensor] = field(default_factory=list)
-    """Checks that a TPU has yet to answer. Reading one at once would break its graph in two."""
+    require: Callable[[Tensor], None]
 
     def __call__(self, model: nn.Module, batch: Batch) -> LossWithoutLogits:
-        while self.unread:
-            if not self.unread.pop():
-                raise RuntimeError(UNEQUAL_WEIGHTS)
         labels, where, inner = batch["labels"], batch["predicting"], without_adapters(model)
         hidden = self.run(inner.base_model, batch, use_cache=False).last_hidden_state.flatten(0, 1)
         head = inner.get_output_embeddings()
-        require = self.unread.append if self.fixed_shapes else require_at_once
-        losses = token_losses(hidden.index_select(0, where), head, batch["predicted"], require)
+        losses = token_losses(hidden.index_select(0, where), head, batch["predicted"], self.require)
         losses = losses.new_zeros(labels.numel()).index_add(0, where, losses)
         return LossWithoutLogits(labels, losses.view_as(labels).sum(dim=1))
 

@@ -2,26 +2,28 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from evenstep.bases.fast.attention import VARLEN, probe_varlen
 from evenstep.bases.fast.first_token import only_at, probe_first_token
 from evenstep.bases.fast.gelu import replace_gelus
 from evenstep.bases.fast.lm_head import (
+    UNEQUAL_WEIGHTS,
     ChunkedHead,
     LossWithoutLogits,
     predicting,
     probe_head,
+    require_at_once,
     require_plain_cross_entropy,
 )
 from evenstep.bases.fast.packing import Packing, indices_in_shape, probe_packing
 from evenstep.bases.fast.probing import SHORT, Unfit, trying
 from evenstep.bases.lora import without_adapters
-from evenstep.lib.extensions import PACKING, Conditions, FastPaths
+from evenstep.lib.extensions import CHUNKED_HEAD, PACKING, Conditions, FastPaths
 from evenstep.lib.shapes import Shape
 from evenstep.task import Batch
 
@@ -32,6 +34,18 @@ class TextPaths(FastPaths):
     packing: Packing | None = None
     chunked_head: Callable[[nn.Module, Batch], LossWithoutLogits] | None = None
     first_token_linears: Sequence[str] = ()
+    unread: dict[str, Tensor] = field(default_factory=dict)
+
+    def require_alike_weights(self, are_alike: Tensor) -> None:
+        """For the chunked head. To read it at once would break a TPU's graph in two."""
+        if self.fixed_shapes:
+            self.unread[UNEQUAL_WEIGHTS] = self.unread.get(UNEQUAL_WEIGHTS, 1) * are_alike.float()
+        else:
+            require_at_once(are_alike)
+
+    def unread_checks(self) -> dict[str, Tensor]:
+        checks, self.unread = self.unread, {}
+        return checks
 
     def packed(self, lengths: list[int], width: int, fixed_length: int | None) -> Batch:
         """The indices to pack a padded batch, if that saves anything. For a fixed shape, see `complete`."""
@@ -86,9 +100,9 @@ def choose_fast_paths(task: Any, model: nn.Module, conditions: Conditions) -> No
                 raise Unfit("gradient checkpointing would run the last layer again in full")
             paths.first_token_linears = probe_first_token(inner)
     if task.may_chunk_logits:
-        with trying("the chunked head", paths.outcomes, model):
+        with trying(CHUNKED_HEAD, paths.outcomes, model):
             if task.model_aux_loss:
                 raise Unfit("the model's own loss needs whole logits")
             require_plain_cross_entropy(task, model, conditions.load_example())
             probe_head(inner, lambda inputs: task.logits(model, {"inputs": inputs}))
-            paths.chunked_head = ChunkedHead(task.run, conditions.fixed_shapes)
+            paths.chunked_head = ChunkedHead(task.run, paths.require_alike_weights)

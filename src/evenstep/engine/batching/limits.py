@@ -1,15 +1,33 @@
 """How many tokens a micro-batch may have, for a model on a device."""
 
 import math
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from torch import nn
 
 from evenstep.config import Config
 from evenstep.engine.distributed.backend import Backend
-from evenstep.engine.distributed.gathering import from_everyone
 from evenstep.engine.model.module import TaskModule
+from evenstep.lib.errors import UserError
+from evenstep.lib.layers import layers_of
 
 MAX_TOKENS = 16384  # enough to keep any device busy
+CHUNK_BYTES = 2**30  # for the logits that the chunked head makes at a time
+MOST_EXPERTS = 8  # that a token is sent to
+
+
+class Usage(NamedTuple):
+    """How a model is run, as far as its activations depend on that."""
+
+    training: bool
+    pairs: int = 0
+    """The scores that attention holds for each token and head. FlashAttention and its like hold none."""
+    in_16_bits: bool = False
+    recomputes: bool = False
+    chunks_logits: bool = False
+    padding: float = 1
+    """Positions for each packed token in the padded shape, which is the one that a head sees."""
 
 
 def tokens_on_a_cpu(module: TaskModule, config: Config, longest: int, training: bool) -> float:
@@ -22,48 +40,99 @@ def tokens_on_a_cpu(module: TaskModule, config: Config, longest: int, training: 
     return min(2048, max(512, 4 * longest))
 
 
-def tokens_that_fit(
-    model: nn.Module, longest: int, backend: Backend, training: bool, drops_scores: bool = False
-) -> float:
-    accelerator = backend.accelerator
-    memory = 0.9 * min(from_everyone(accelerator, backend.memory()))  # the least, so that all plan alike
-    memory -= state_bytes(model, training) / (accelerator.num_processes if backend.sharded else 1)
-    # Without dropout, CUDA's attention seldom holds a number for each pair of tokens, and DDP can retry.
-    pairs = 0 if accelerator.device.type == "cuda" and not (backend.lockstep or drops_scores) else longest
-    return min(MAX_TOKENS, max(1, memory // token_bytes(model, pairs, training)))
+def tokens_that_fit(module: TaskModule, config: Config, backend: Backend, usage: Usage) -> float:
+    room = free_memory(module, config, backend, usage.training) - CHUNK_BYTES * usage.chunks_logits
+    return min(MAX_TOKENS, max(1, room // token_bytes(module, usage)))
 
 
-def state_bytes(model: nn.Module, training: bool) -> int:
-    """The weights and, for each one that is trained, a 16-bit copy, its gradient and AdamW's two moments."""
-    beside = 2 + 4 + 8 if training else 2
-    return sum(w.numel() * (w.element_size() + beside * w.requires_grad) for w in model.parameters())
+def free_memory(module: TaskModule, config: Config, backend: Backend, training: bool) -> float:
+    """What is left for activations."""
+    memory = 0.9 * backend.least_memory()
+    rounded, gradient = 2 * (backend.precision != "no"), 4 * training
+    state = gradient + 8 * config.trains  # AdamW's two moments stay during an evaluation
+    weights = set(module.parameters())
+    if not backend.sharded:
+        return memory - bytes_of(weights, state + rounded)
+    layers = [set(layer.parameters()) for layer in layers_of(module)]
+    in_layers = set().union(*layers)
+    memory -= 0 if backend.offloads else bytes_of(weights, state) / backend.accelerator.num_processes
+    # Embeddings and heads stay gathered. A layer is, while the next one arrives and the last one is reduced.
+    memory -= bytes_of(weights - in_layers, rounded + 2 * gradient)
+    if not backend.reshards or (module.task.generates and not training):
+        memory -= bytes_of(in_layers, rounded)
+    return memory - 3 * max((bytes_of(layer, rounded + gradient) for layer in layers), default=0)
 
 
-def token_bytes(model: nn.Module, pairs: int, training: bool) -> float:
-    """A generous guess at the activations of one token, which attends to `pairs` others.
+def refuse_unfit_decoding(module: TaskModule, config: Config, backend: Backend) -> None:
+    if (
+        backend.sharded
+        and module.task.generates
+        and (left := free_memory(module, config, backend, False)) < 0
+    ):
+        raise UserError(
+            f"To generate, each process holds the whole model, which takes about {-left / 1e9:.3g} GB more "
+            "than a device has. Add --max_new_tokens 0, to evaluate the loss alone."
+        )
+
+
+def bytes_of(weights: Iterable[nn.Parameter], more_if_trained: int) -> int:
+    return sum(w.numel() * (w.element_size() + more_if_trained * w.requires_grad) for w in weights)
+
+
+def token_bytes(model: nn.Module, usage: Usage) -> float:
+    """A generous guess at the activations of one token.
 
     tests/engine/data/test_limits.py compares it with the real peaks of common models.
     """
-    shapes = [shape_of(weight)[:2] for weight in multiplied_weights(model) if weight.ndim > 1]
     # The backward pass needs every matrix's input and output, and about as much again from between them.
-    in_layers = sum(2 * math.sqrt(rows * columns) for rows, columns in shapes) * (2 + pairs / 200)
+    # Autocast leaves norms and the sums between the layers in float32.
+    per_value = 4 * ((1.3 if usage.in_16_bits and usage.training else 2) + usage.pairs / 200)
     if any(isinstance(part, nn.Conv2d) for part in model.modules()):
-        in_layers *= 6  # an image's token is a square of 32 pixels, which a layer sees as several places
-    logits = 4 * max(map(max, shapes), default=1)
-    return 4 * ((in_layers if training else in_layers / 4) + logits)
+        per_value *= 6  # an image's token is a square of 32 pixels, which a layer sees as several places
+    layers = layers_of(model)
+    of_layers, values = [values_in(layer) for layer in layers], values_in(model)
+    if not usage.training:
+        values /= 4
+    elif usage.recomputes and layers:  # each layer keeps only its input, and one at a time runs again
+        values += 1.25 * max(of_layers) - sum(of_layers) * 7 / 8
+    widths = (
+        max(shape_of(weight))
+        for part in (layers if usage.chunks_logits else [model])
+        for weight in matrices(part)
+    )
+    return per_value * values + 4 * 4 * max(widths, default=1) * usage.padding  # the logits, in four copies
+
+
+def values_in(model: nn.Module) -> float:
+    """About the inputs and outputs of its matrices, for one token."""
+    total = 0.0
+    for part in model.modules():
+        for shape in (shape_of(weight) for weight in matrices(part, recurse=False)):
+            is_stack = len(shape) == 3 and not isinstance(part, nn.modules.conv._ConvNd)  # of experts
+            used, rows, columns = (min(shape[0], MOST_EXPERTS), *shape[1:]) if is_stack else (1, *shape[:2])
+            total += used * 2 * math.sqrt(rows * columns)
+    return total
+
+
+def matrices(model: nn.Module, recurse: bool = True) -> list[nn.Parameter]:
+    parts = (part for part in (model.modules() if recurse else [model]) if not isinstance(part, nn.Embedding))
+    return [weight for part in parts for weight in part.parameters(recurse=False) if weight.ndim > 1]
+
+
+def bytes_sent(model: nn.Module, backend: Backend, training: bool) -> int:
+    """For each micro-batch: FSDP gathers the weights for both passes, and sums float32 gradients."""
+    if not backend.sharded:
+        return 0
+    gathers = (4 if backend.precision == "no" else 2) * (1 + (training and backend.reshards))
+    return sum(w.numel() * (gathers + 4 * (training and w.requires_grad)) for w in model.parameters())
 
 
 def count_weights(model: nn.Module) -> tuple[int, int]:
     """The number of all parameters, and of those that each token is multiplied by."""
-    everything, multiplied = model.parameters(), multiplied_weights(model)
+    everything, multiplied = model.parameters(), set(matrices(model))
     return sum(math.prod(shape_of(w)) for w in everything), sum(math.prod(shape_of(w)) for w in multiplied)
 
 
 def shape_of(weight: nn.Parameter) -> tuple[int, ...]:
     """A 4-bit matrix is held as one column of bytes."""
     return tuple(getattr(weight, "quant_state", weight).shape)
-
-
-def multiplied_weights(model: nn.Module) -> set[nn.Parameter]:
-    parts = [part for part in model.modules() if not isinstance(part, nn.Embedding)]
-    return {weight for part in parts for weight in part.parameters(recurse=False)}

@@ -1,5 +1,6 @@
 """From global batches to this process's micro-batches, and to smaller ones when memory runs out."""
 
+import gc
 import logging
 import math
 from collections import deque
@@ -87,13 +88,14 @@ class LocalBatch:
         """Call `work`, and again with smaller micro-batches if `catching_oom` or `keyed` asks for them."""
         module = self.loader.module
         if self.loader.training:
-            self.restore_buffers = remember_buffers(module)
+            self.restore_buffers = remember_buffers(module.parts)
         while True:
             try:
                 with self.loader.backend.cores_for_a_step() if self.loader.training else nullcontext():
                     return work()
             except SplitFiner:
                 pass
+            gc.collect()  # from Python 3.12 on, the error's traceback holds the activations in a cycle
             if self.loader.training:
                 module.zero_grad()
                 self.restore_buffers()
@@ -145,7 +147,7 @@ class LocalBatch:
         seed_from(config.seed, self.step)
 
     def skip(self) -> None:
-        """In place of `optimizer.step()`."""
+        """After a step whose gradient wasn't finite."""
         self.restore_buffers()
         self.loader.backend.skip_step()
 
@@ -227,9 +229,9 @@ class Loader:
             batch = replace(batch, loss_counts=[by_member[member] for member in range(len(batch.ids))])
         if not extensions_of(self.module.task).count_targets:
             return batch
-        own = dict.fromkeys(map(str, range(len(batch.ids))), 0.0)
-        own |= {str(m): count for micro in micro_batches for m, count in zip(micro.members, micro.targets)}
-        return replace(batch, counted=np.sum(list(gather_numbers(self.accelerator, own).values()), axis=1))
+        own = dict.fromkeys(range(len(batch.ids)), 0.0)
+        own |= {m: count for micro in micro_batches for m, count in zip(micro.members, micro.targets)}
+        return replace(batch, counted=np.sum(gather_numbers(self.accelerator, own.values()).tolist(), axis=1))
 
     def with_syncs(self, micro_batches: list[MicroBatch]) -> list[MicroBatch]:
         """Mark the backward passes that reduce the gradients as they go, which hides the time for that.

@@ -15,7 +15,7 @@ from evenstep.engine.distributed.backend import Backend
 from evenstep.engine.model.module import TaskModule
 from evenstep.engine.model.virtual_devices import virtual_devices
 from evenstep.engine.randomness.draws import ATTENTION
-from evenstep.lib.extensions import extensions_of
+from evenstep.lib.extensions import CHUNKED_HEAD, extensions_of
 from evenstep.lib.shapes import Shape
 
 MAX_EVAL_EXAMPLES = 256
@@ -42,14 +42,13 @@ def make_planner(
     elif config.max_micro_batch_size:
         max_tokens = math.inf
     else:
-        attended = longest * (
-            PACKED_LENGTH if backend.fixed_shapes and module.fast_paths.packs and training else 1
+        max_tokens = limits.tokens_that_fit(
+            module, config, backend, usage_of(module, split, backend, training)
         )
-        drops_scores = any(site.kind == ATTENTION for site in found.layout.axes)
-        max_tokens = limits.tokens_that_fit(module, attended, backend, training, drops_scores)
+    sent = limits.bytes_sent(module, backend, training)
     planner = Planner(
         processes,
-        overhead=micro_batch_overhead(device, *limits.count_weights(module)),
+        overhead=micro_batch_overhead(device, *limits.count_weights(module), sent),
         max_examples=most,
         max_tokens=max_tokens,
         packed=module.fast_paths.packs and (training or not module.task.generates),
@@ -59,6 +58,22 @@ def make_planner(
     if compiles and not found.padding:
         planner.buckets = make_buckets(planner, module, config, split, longest, training)
     return planner
+
+
+def usage_of(module: TaskModule, split: Split, backend: Backend, training: bool) -> limits.Usage:
+    paths, longest = module.fast_paths, split.longest(module.task)
+    drops_scores = any(site.kind == ATTENTION for site in module.dependence[training].layout.axes)
+    # A model that packs is known to use torch's attention. For another, only DDP can try it and see.
+    is_fused = backend.accelerator.device.type == "cuda" and (paths.packs or not backend.lockstep)
+    attended = longest * (PACKED_LENGTH if paths.packs and training else 1)
+    return limits.Usage(
+        training,
+        pairs=0 if is_fused and not drops_scores else attended,
+        in_16_bits=backend.precision != "no",
+        recomputes=module.recomputes,
+        chunks_logits=paths.uses(CHUNKED_HEAD),
+        padding=longest / split.examples.lengths.mean() if paths.packs and backend.sharded else 1,
+    )
 
 
 def make_buckets(

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from evenstep.engine.batching.buckets import Buckets
-from evenstep.lib.shapes import Shape, deal
+from evenstep.lib.shapes import Shape, deal, round_up
 
 MOST_BOUNDARIES = 96  # places tried for a boundary; the search is quadratic in them
 # For each weight, and for the launches. Only the CPU's are measured. A TPU launches a whole graph at once.
@@ -43,14 +43,17 @@ def by_kind(members: Sequence[int], kinds: Kinds) -> list[list[int]]:
     return list(parts.values())
 
 
-def micro_batch_overhead(device: str, all_weights: int, multiplied_weights: int) -> float:
+def micro_batch_overhead(
+    device: str, all_weights: int, multiplied_weights: int, bytes_sent: int = 0
+) -> float:
     """What one more micro-batch costs, in tokens.
 
     It touches every weight and its gradient once, embeddings included, and launches every kernel again,
-    while a token pays only for the weights that it is multiplied by.
+    while a token pays only for the weights that it is multiplied by. A byte that FSDP sends takes about as
+    long as touching a weight: 350 GB/s, beside 400 TFLOP/s.
     """
     per_weight, launches = OVERHEADS.get(device, OVERHEADS["cuda"])
-    return (per_weight * all_weights + launches) / max(multiplied_weights, 1)
+    return (per_weight * (all_weights + bytes_sent) + launches) / max(multiplied_weights, 1)
 
 
 @dataclass
@@ -119,9 +122,26 @@ class Planner:
         self, order: list[int], lengths: Sequence[int], process: int, kinds: Kinds
     ) -> list[Part]:
         """Group the whole batch, and split each group among the processes, so that all run as many passes."""
-        groups = [g for part in by_kind(order, kinds) for g in self._group(part, lengths, self.processes)]
-        own = [group[process :: self.processes] for group in groups]
+        own: list[list[int]] = []
+        for part in by_kind(order, kinds):
+            if self.packed:
+                own += self._deal_packed(part, lengths)[process :: self.processes]
+            else:
+                own += [
+                    group[process :: self.processes] for group in self._group(part, lengths, self.processes)
+                ]
         return [Part(members, max(len(members), 1)) for members in own]
+
+    def _deal_packed(self, members: list[int], lengths: Sequence[int]) -> list[list[int]]:
+        """Into the fewest even micro-batches that are within the limits, as many for each process."""
+        sizes = [lengths[i] for i in members]
+        filled = sum(min(size / self.max_tokens, 1) for size in sizes)
+        count = round_up(max(filled, len(sizes) / self.max_examples, 1), self.processes)
+        while True:
+            groups = deal(sizes, count, self.max_examples)
+            if all(len(group) <= 1 or sum(sizes[i] for i in group) <= self.max_tokens for group in groups):
+                return [[members[i] for i in group] for group in groups]
+            count += self.processes
 
     def _split_by_length(self, lengths: list[int], speeds: Sequence[float]) -> list[Sequence[int]]:
         """Give each process a stretch of similar lengths, so that the slowest finishes soonest."""
@@ -158,7 +178,7 @@ class Planner:
     def _group(self, order: list[int], lengths: Sequence[int], processes: int) -> list[list[int]]:
         """Group examples, sorted longest first, at the least cost. `processes` will share each group."""
         sizes = [lengths[i] for i in order]
-        if self.packed and processes == 1:
+        if self.packed:
             return self._group_packed(order, sizes)
 
         def pieces(start: int, end: int) -> int:

@@ -1,6 +1,7 @@
 """What the loops need to know of the hardware. This class is one device or DDP; FSDP and XLA extend it."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -13,6 +14,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from evenstep.engine.distributed.gathering import from_everyone
 from evenstep.engine.distributed.idling import average_the_busy, with_the_idle_cores
 from evenstep.engine.randomness.generators import device_state
 from evenstep.lib.errors import plural
@@ -63,6 +65,10 @@ class Backend:
             return torch.get_device_module(device).get_device_properties(device).total_memory
         return torch.mps.recommended_max_memory() if device.type == "mps" else USUAL_MEMORY
 
+    def least_memory(self) -> float:
+        """Of all processes' devices, so that they plan alike. All must call it."""
+        return min(from_everyone(self.accelerator, self.memory()))
+
     def has_memory_to_spare(self) -> bool:
         """Whether a third of it has never been needed. Only CUDA can tell."""
         device = self.accelerator.device
@@ -111,15 +117,35 @@ class Backend:
         """Start what has been computed lazily so far. It doesn't wait for the result."""
 
     def read(self, value: Tensor) -> float:
+        return self.read_all({"": value})[""]
+
+    def read_all(self, values: dict[str, Any]) -> dict[str, Any]:
+        """With plain numbers in place of tensors. For all that are float32, the host waits only once."""
+        tensors = {
+            name: self.gathered(value.detach())  # FSDP's norms may come in shards
+            for name, value in values.items()
+            if isinstance(value, Tensor) and value.dtype == torch.float32
+            if value.device.type == self.accelerator.device.type
+        }
+        joined = torch.cat([tensor.flatten() for tensor in tensors.values()] or [torch.empty(0)])
         self.run_graph()
-        return self.gathered(value).item()  # Accelerate 1.14 returns FSDP's gradient norm in shards
+        parts = joined.cpu().split([tensor.numel() for tensor in tensors.values()] or [0])
+        values = values | {name: part.view(tensors[name].shape) for name, part in zip(tensors, parts)}
+        return {
+            name: value.tolist() if isinstance(value, Tensor) else value for name, value in values.items()
+        }
+
+    @contextmanager
+    def checking(self, norm: Tensor) -> Iterator[bool]:
+        """Around `optimizer.step()`, which must have no effect unless the gradient's norm is finite."""
+        yield math.isfinite(self.read(norm))
 
     def random_state(self) -> Any:
         """It changes with every draw on the device."""
         return device_state(self.accelerator.device)
 
     def skip_step(self) -> None:
-        """Called in place of `optimizer.step()`."""
+        """After a step whose gradient wasn't finite."""
         if self.accelerator.scaler is not None:
             self.accelerator.scaler.update()  # fp16 overflowed, so go on with a lower loss scale
 

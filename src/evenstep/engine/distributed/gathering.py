@@ -1,7 +1,7 @@
 """Losses and plain objects across processes, the same way on every backend."""
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -38,12 +38,10 @@ def _vector(value: Tensor | float, device: torch.device) -> Tensor:
     return torch.as_tensor(value).detach().reshape(-1).to(device, torch.float32)
 
 
-def gather_numbers(accelerator: Accelerator, own: dict[str, float]) -> dict[str, list[float]]:
-    """Each number from every process, in one small all-gather."""
-    table = torch.tensor([list(own.values())], dtype=torch.float32)
-    if accelerator.num_processes > 1:
-        table = accelerator.gather(table.to(accelerator.device)).cpu()
-    return dict(zip(own, table.T.tolist()))
+def gather_numbers(accelerator: Accelerator, own: Iterable[float]) -> Tensor:
+    """A row for each number, with a column for each process. Nobody waits for it until it is read."""
+    table = torch.tensor([list(own)], dtype=torch.float32)
+    return (accelerator.gather(table.to(accelerator.device)) if accelerator.num_processes > 1 else table).T
 
 
 def from_everyone(accelerator: Accelerator | None, value: T) -> list[T]:

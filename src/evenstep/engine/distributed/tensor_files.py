@@ -6,6 +6,7 @@ A pickle can call any function, so those of a checkpoint may name only plain val
 import io
 import pickle
 import warnings
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +16,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.filesystem import FileSystem
 from torch.distributed.tensor import DTensor
 
 from evenstep.engine.distributed.backend import Backend
@@ -37,6 +39,28 @@ ALLOWED = {
 }
 
 
+class SummedFile(io.FileIO):
+    """Keeps the checksum of what is written to it, so that nobody has to read it again."""
+
+    checksum = 0
+
+    def write(self, content: Any) -> int:
+        written = super().write(content)
+        self.checksum = zlib.crc32(memoryview(content).cast("B")[:written], self.checksum)
+        return written
+
+
+class SummingFileSystem(FileSystem):
+    def __init__(self) -> None:
+        self.checksums: dict[str, int] = {}
+
+    @contextmanager
+    def create_stream(self, path: Any, mode: str) -> Any:
+        with io.BufferedWriter(file := SummedFile(path, mode)) as stream:
+            yield stream
+        self.checksums[Path(path).name] = file.checksum
+
+
 class TensorWriter(dcp.FileSystemWriter):
     def storage_meta(self) -> None:
         """torch would pickle the folder's Path, and its own tools couldn't open that everywhere."""
@@ -48,14 +72,20 @@ class TensorReader(dcp.FileSystemReader):
         return unpickle(file.read_bytes(), file)
 
 
-def save_tensors(tensors: dict[str, Tensor], folder: Path, backend: Backend) -> None:
-    """Shards are written by all processes. Replicas are alike, so the main process writes them alone."""
+def save_tensors(tensors: dict[str, Tensor], folder: Path, backend: Backend) -> dict[str, int]:
+    """Shards are written by all processes. Replicas are alike, so the main process writes them alone.
+
+    Returns the checksums of this process's files.
+    """
+    writer = TensorWriter(folder)
+    writer.fs = files = SummingFileSystem()
     if backend.sharded or backend.accelerator.is_main_process:
         with plain_errors():
             state = {name: backend.to_save(tensor.detach()) for name, tensor in tensors.items()}
             # Without this, a buffer that every process has would be taken from any one of them.
             planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
-            dcp.save(state, storage_writer=TensorWriter(folder), planner=planner, no_dist=not backend.sharded)
+            dcp.save(state, storage_writer=writer, planner=planner, no_dist=not backend.sharded)
+    return files.checksums
 
 
 def stored_tensors(folder: Path) -> dict[str, Tensor]:

@@ -93,9 +93,9 @@ def build_module(
         )
     if train and accelerator.is_main_process:
         module.frozen_digest = frozen_digest(module)
-    recomputes = config.gradient_checkpointing or is_on("FSDP_ACTIVATION_CHECKPOINTING")
+    module.recomputes = config.gradient_checkpointing or is_on("FSDP_ACTIVATION_CHECKPOINTING")
     if config.fast_paths and not config.torch_compile:
-        conditions = {"recomputes": recomputes, "fixed_shapes": backend.fixed_shapes}
+        conditions = {"recomputes": module.recomputes, "fixed_shapes": backend.fixed_shapes}
         add_fast_paths(module, split, accelerator.device, **conditions)
     # Under FSDP the whole model may not fit the device, and on a TPU each probe would be compiled.
     if not (backend.sharded or backend.fixed_shapes):
@@ -111,7 +111,7 @@ def build_module(
     if train:
         on_main(accelerator, lambda: try_metrics(module, config, held_out))
     refuse_unread_flags(task, config, accelerator)
-    if recomputes:
+    if module.recomputes:
         backend.recompute_activations(module)
     if config.torch_compile:
         module.losses = torch.compile(module.losses, dynamic=False)  # type: ignore[method-assign]

@@ -6,6 +6,7 @@ They include the longest, so the probe reaches every length at which the model m
 from dataclasses import replace
 
 import numpy as np
+from torch import nn
 
 from evenstep.config import Config
 from evenstep.engine.data.examples import Examples
@@ -13,6 +14,7 @@ from evenstep.engine.data.splits import Split
 from evenstep.engine.model.module import Dependence, TaskModule
 from evenstep.engine.model.probe import HEADS, TAILS, Probe, without_zero_matrices
 from evenstep.engine.randomness.draws import Layout
+from evenstep.lib.abridging import repeated_layers
 from evenstep.lib.errors import UserError
 from evenstep.lib.extensions import PACKING, FastPaths, extensions_of
 from evenstep.lib.layers import batch_norms
@@ -61,6 +63,7 @@ def find_dependence(
             one.other, one.unkeyed = f"something unknown, since the probe raised {raised(error)}", True
     rewritten = [name for name, weight in module.named_parameters() if weight._version != versions.get(name)]
     for one in found.values():
+        extend_to_skipped_layers(one.layout, module.model)
         if rewritten:
             one.other = f"the forward pass, which rewrites {rewritten[-1]}"
         elif one.other == NOT_REPEATABLE:
@@ -71,6 +74,16 @@ def find_dependence(
             one.unkeyed, one.layout = one.unkeyed or bool(one.layout.axes), Layout()
     module.eval()
     return found
+
+
+def extend_to_skipped_layers(layout: Layout, model: nn.Module) -> None:
+    """They draw as the first of their kind does."""
+    names = {part: name for name, part in model.named_modules(prefix="model")}
+    probed = list(layout.axes.items())
+    for layer, first in repeated_layers(model).items() if probed else ():
+        for site, axis in probed:
+            if f"{site.module}.".startswith(f"{names[first]}."):
+                layout.axes[site._replace(module=site.module.replace(names[first], names[layer], 1))] = axis
 
 
 def examine(

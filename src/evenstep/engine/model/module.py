@@ -3,7 +3,7 @@
 train.py's `model(inputs, size)` is `TaskModule.forward`, which calls the task's `forward` and `loss`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -61,16 +61,27 @@ class TaskModule(nn.Module):
         self.fast_paths = FastPaths()
         self.dependence = {training: Dependence() for training in (True, False)}
         self.frozen_digest: str | None = None
+        self.recomputes = False
+        # As `train` last found them:
+        self.parts: list[nn.Module] = []
+        self.norms: Sequence[nn.Module] = []
+        self.modes_in_training: list[bool] | None = None
 
     def train(self, mode: bool = True) -> Self:
         """BatchNorm with frozen weights keeps its statistics frozen too."""
+        if mode and self.modes_in_training == self.modes():  # a walk takes milliseconds, while a GPU is idle
+            return self
         super().train(mode)
         if self.companion is not None:
             self.companion.eval()
-        for norm in batch_norms(self):
-            if norm.affine and not norm.weight.requires_grad:
-                norm.eval()
+        self.parts, self.norms = list(self.modules()), batch_norms(self)
+        for norm in filter(is_frozen, self.norms):
+            norm.eval()
+        self.modes_in_training = self.modes() if mode else None
         return self
+
+    def modes(self) -> list[bool]:
+        return [*(part.training for part in self.parts), *map(is_frozen, self.norms)]
 
     def forward(self, batch: Batch | None, size: int, predict: bool = False) -> Any:
         """The losses of a micro-batch of `size` examples; with `predict`, also their predictions."""
@@ -111,9 +122,13 @@ class TaskModule(nn.Module):
         return module
 
 
+def is_frozen(norm: Any) -> bool:
+    return norm.affine and not norm.weight.requires_grad
+
+
 def all_reduce_gradients(model: nn.Module) -> None:
     """Have DDP average what was accumulated under `no_sync`, by a pass that adds 0 and needs no memory."""
-    if any(isinstance(part, DistributedDataParallel) for part in model.modules()):
+    if any(isinstance(part, DistributedDataParallel) for part in (model, *model.children())):  # if compiled
         model(None, 0).backward()
 
 

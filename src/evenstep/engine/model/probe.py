@@ -140,7 +140,8 @@ def without_packing(paths: FastPaths) -> Iterator[None]:
 def without_zero_matrices(model: nn.Module) -> Iterator[None]:
     """A matrix that starts at 0, as LoRA's second one does, would hide all that flows through it."""
     trained = (weight for weight in model.parameters() if weight.requires_grad and weight.ndim > 1)
-    held, generator = {w: w.data for w in trained if not w.any()}, torch.Generator().manual_seed(0)
+    held = {w: w.data for w in trained if not (w[:1].any() or w.any())}  # its first row mostly tells
+    generator = torch.Generator().manual_seed(0)
     for weight in held:
         weight.data = 0.05 * torch.randn(weight.shape, generator=generator).to(weight)
     try:

@@ -11,7 +11,8 @@ import pickle
 import re
 import shutil
 import zlib
-from collections.abc import Iterable, Iterator
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -84,21 +85,22 @@ class Checkpoints:
         outline, named_tensors = take_apart(self.parts(), self.module)
         scaler = accelerator.scaler.state_dict() if accelerator.scaler else None
 
-        def write_tensors() -> None:
+        def write_tensors() -> dict[str, int]:
             with reporting_failure(partial):
-                save_tensors(tensors | named_tensors, partial, self.backend)
+                return save_tensors(tensors | named_tensors, partial, self.backend)
 
         def publish() -> None:
             with reporting_failure(partial):
                 (partial / OUTLINE).write_bytes(pickle.dumps(outline))
                 storage.write_json(partial / "run.json", summary)
-                state: dict = {"progress": asdict(progress), "scaler": scaler, "files": checksums(partial)}
+                files = checksums(partial, known=ChainMap(*summed))
+                state: dict = {"progress": asdict(progress), "scaler": scaler, "files": files}
                 state |= {"checksum": checksum_of(state), "format": storage.FORMAT}
                 storage.write_json(partial / "state.json", state)
                 storage.publish(partial, path)
             self.prune(keep)
 
-        on_each(accelerator, write_tensors)
+        summed = on_each(accelerator, write_tensors)
         on_main(accelerator, publish)
 
     def prune(self, keep: int) -> None:
@@ -214,8 +216,9 @@ def verified(path: Path) -> dict[str, Any]:
     return state
 
 
-def checksums(folder: Path) -> dict[str, int]:
-    return {path.name: storage.checksum(path) for path in sorted(folder.iterdir()) if path.is_file()}
+def checksums(folder: Path, known: Mapping[str, int] = {}) -> dict[str, int]:
+    files = sorted(filter(Path.is_file, folder.iterdir()))
+    return {file.name: known[file.name] if file.name in known else storage.checksum(file) for file in files}
 
 
 def checksum_of(state: dict[str, Any]) -> int:

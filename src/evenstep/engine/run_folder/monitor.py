@@ -15,6 +15,8 @@ from evenstep.engine.run_folder.run import RunFolder
 from evenstep.lib.signals import catching_signals
 from evenstep.lib.terminal import Bar
 
+EVERYONE = "(of every process)"
+
 
 class Status(NamedTuple):
     """After a step. It is the same on all processes, so that they save and stop together."""
@@ -49,12 +51,18 @@ class Monitor:
         batches = loader.local_batches(() if progress.stopped_early else left, progress.step)
         return self.pace.timed(self.to_close.enter_context(closing(batches)))
 
-    def end_step(self, batch: LocalBatch, loss: float) -> Status:
-        config = self.config
+    def end_step(self, batch: LocalBatch, values: dict[str, Any]) -> tuple[dict[str, Any], Status]:
+        """Read the step's values, in one wait with all else that the host needs from the device."""
+        config, backend = self.config, self.loader.backend
         is_time = 0 < config.save_minutes * 60 <= time.monotonic() - self.folder.saved_at
-        is_step = config.save_steps is not None and self.progress.step % config.save_steps == 0
+        is_step = config.save_steps is not None and (batch.step + 1) % config.save_steps == 0
         own = {"signal": self.caught.signal, "save": is_time or is_step} | self.pace.measure(batch.tokens)
-        everyone = gather_numbers(self.loader.accelerator, own)  # one process sees a signal or the time first
+        table = gather_numbers(backend.accelerator, own.values())  # one sees a signal or the time first
+        checks = self.loader.module.fast_paths.unread_checks()
+        values = backend.read_all(values | checks | {EVERYONE: table})
+        if failed := [message for message in checks if not values.pop(message)]:
+            raise RuntimeError(failed[0])
+        everyone = dict(zip(own, values.pop(EVERYONE)))
         timing = self.pace.end_step(everyone)
-        self.bar.show_step(loss)
-        return Status(int(max(everyone["signal"])), any(everyone["save"]), timing)
+        self.bar.show_step(values["loss"])
+        return values, Status(int(max(everyone["signal"])), any(everyone["save"]), timing)

@@ -18,25 +18,29 @@ Written = dict[str, int]
 
 
 @contextmanager
-def replacing_results(folder: Path, written: Written) -> Iterator[Path]:
-    """Yield an empty folder to write to. Its files then go into `folder`, and `written` is updated."""
+def replacing_results(folder: Path, written: Written, *, whole_folders: bool = True) -> Iterator[Path]:
+    """Yield an empty folder to write to. Its files then go into `folder`, and `written` is updated.
+
+    With `whole_folders`, a new subfolder replaces all that the run wrote into the old one.
+    """
     staged = folder / ".partial-results"
     storage.remove(staged)
     staged.mkdir()
     try:
         yield staged
-        install(staged, folder, written)
+        install(staged, folder, written, whole_folders)
     except (OSError, SafetensorError) as error:
         raise save_failed(f"the model and the results in {folder}", error) from error
     finally:
         storage.remove(staged)
 
 
-def install(staged: Path, folder: Path, written: Written) -> None:
+def install(staged: Path, folder: Path, written: Written, whole_folders: bool) -> None:
     files = filter(Path.is_file, sorted(staged.rglob("*")))
     new = {file.relative_to(staged).as_posix(): storage.checksum(file) for file in files}
     tops = [path.name for path in staged.iterdir()]
-    stale = [name for name in written if name not in new and name.split("/")[0] in tops and ".." not in name]
+    replaced = (name for name in written if whole_folders and name.split("/")[0] in tops)
+    stale = [name for name in replaced if name not in new and ".." not in name]
     for path in staged.rglob("*"):
         storage.sync(path)
 

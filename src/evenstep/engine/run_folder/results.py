@@ -92,6 +92,11 @@ def save_model(
     for weights in folder.rglob("*.safetensors"):  # safetensors lets only their owner read them
         with suppress(OSError):  # not every file system has modes
             shutil.copymode(folder / storage.MODEL_NOTES, weights)
+    write_card(folder, task, config, metrics, summary)
+
+
+def write_card(folder: Path, task: Task, config: Config, metrics: dict, summary: dict[str, Any]) -> None:
+    folder.mkdir(exist_ok=True)
     storage.write_whole(folder / "README.md", model_card(task, config, metrics, summary["data"], versions()))
 
 

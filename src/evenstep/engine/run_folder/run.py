@@ -16,6 +16,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from evenstep.config import Config
+from evenstep.engine.batching.limits import refuse_unfit_decoding
 from evenstep.engine.data.global_batches import GlobalBatch
 from evenstep.engine.data.overlap import save_inputs
 from evenstep.engine.data.splits import Split
@@ -39,13 +40,14 @@ from evenstep.engine.run_folder.results import (
     merge_adapters,
     save_model,
     summary_of,
+    write_card,
     write_progress_report,
     write_results,
 )
 from evenstep.engine.run_folder.resuming import Summary, growth, is_more_patient, refuse_other_run
 from evenstep.lib import migration, storage
 from evenstep.lib.errors import Stopped, UserError
-from evenstep.lib.extensions import extensions_of
+from evenstep.lib.extensions import extensions_of, overrides
 from evenstep.lib.own_runs import claim_run
 from evenstep.lib.process import same_launch
 from evenstep.lib.stored_runs import newest_progress, read_summary
@@ -61,6 +63,7 @@ class RunFolder:
         on_main(self.accelerator, lambda: refuse_if_taken(config, training=True))
         on_main(self.accelerator, lambda: tracker_names(config))
         self.log: Log | None = None
+        self.has_model = False
         config.output_dir, config.exported, self.exports = on_main(self.accelerator, self._export)
 
     def _export(self) -> tuple[str | None, dict[str, str], list[str]]:
@@ -97,6 +100,8 @@ class RunFolder:
         optimizers = [part for part in parts.values() if isinstance(part, Optimizer)]
         check_optimizers(self.task, config, module.model, optimizers)
         unpickle(pickle.dumps(take_apart(parts, module)[0]), "The loop's `state`")
+        if held_out:
+            refuse_unfit_decoding(module, config, self.backend)
         check_best_metric(self.task, config, lambda: evaluate().metrics)
 
         self.summary = summary_of(module, config, train, held_out)
@@ -257,20 +262,43 @@ class RunFolder:
         )
         return True
 
+    def write_model_before_decoding(self, module: TaskModule, progress: Progress) -> None:
+        """Decoding may run out of memory. If an earlier step may be the best, it has already run once."""
+        if not self.task.generates or (
+            self.config.keeps_best and progress.best_step not in (None, progress.step)
+        ):
+            return
+        is_spoiled = overrides(self.task, "save") and not extensions_of(self.task).saves_without_changes
+        whole: Any = self.backend.copy_on_host(module) if is_spoiled else self.backend.whole(module)
+
+        def write() -> None:
+            with replacing_results(self.folder, self.summary["written"]) as staged:
+                self._save_model(staged, whole.model, {})
+            self._write_summary(self.summary)
+
+        on_main(self.accelerator, write)
+        self.has_model = True
+
     def finish(self, module: TaskModule, evaluation: Evaluation | None) -> Result:
-        """Write the model and the results."""
-        whole: Any = self.backend.whole(module)  # FSDP's shards are gathered
+        """Write the model, unless that is done, and the results."""
+        whole: Any = module if self.has_model else self.backend.whole(module)  # FSDP's shards are gathered
         if self.log:
             self.log.write_hparams(evaluation.metrics if evaluation else {})
             self._write_results(whole.model, evaluation, self.log.entries)
         return self.result()
 
+    def _save_model(self, staged: Path, model: nn.Module, metrics: dict[str, float]) -> None:
+        save_model(
+            staged / "model", self.folder / "model", self.task, self.config, model, metrics, self.summary
+        )
+
     def _write_results(self, model: nn.Module, evaluation: Evaluation | None, log: list[dict]) -> None:
         metrics, folder = evaluation.metrics if evaluation else {}, self.folder
-        with replacing_results(folder, self.summary["written"]) as staged:
-            save_model(
-                staged / "model", folder / "model", self.task, self.config, model, metrics, self.summary
-            )
+        with replacing_results(folder, self.summary["written"], whole_folders=not self.has_model) as staged:
+            if self.has_model:
+                write_card(staged / "model", self.task, self.config, metrics, self.summary)
+            else:
+                self._save_model(staged, model, metrics)
             names = write_results(staged, self.title, self.task, self.config, evaluation, log)
         claim_run(folder, self.summary)
         storage.write_json(folder / "run.json", self.summary | {"finished": True})
