@@ -1,19 +1,28 @@
 """evenstep.train.run and evenstep.eval.run."""
 
 import json
+import multiprocessing
+import os
 import re
 import signal
 import sys
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import pytest
+import torch
 from evenstep.eval import run as evaluate
 from evenstep.train import main, run
 
 from evenstep import UserError, tasks
 from evenstep.cli.task_classes import name_of
+from tests.support import faults
 from tests.support.jobs import needs
-from tests.support.launch import Group, launcher, run_script, shell
+from tests.support.launch import Group, free_port, launcher, run_script, shell
 
 LINE = """
 import torch
@@ -130,3 +139,52 @@ def test_the_built_in_classes_are_imported_by_name():
     needs("causal-lm")
     assert name_of(tasks.CausalLM) == "causal-lm" and issubclass(tasks.CausalLM, tasks.TextTask)
     assert not hasattr(tasks, "Absent")
+
+
+def process_wide_settings():
+    cuda = torch.backends.cuda.cudnn_sdp_enabled(), torch.backends.cudnn.allow_tf32
+    return *cuda, torch.get_float32_matmul_precision(), torch.get_num_threads(), dict(os.environ)
+
+
+def run_between_other_work(file):
+    os.environ.pop("OMP_NUM_THREADS")
+    os.environ["LOCAL_WORLD_SIZE"] = "2"  # so that a run divides the cores
+    torch.set_num_threads(3)
+    torch.set_float32_matmul_precision("medium")
+    before = process_wide_settings()
+    for flags in ({"tf32": True}, {}, {"freeze": ["absent"]}):
+        with suppress(*[UserError] * ("freeze" in flags)):
+            run(task=f"{file}:Line", max_steps=1, report_to="none", **flags)
+        assert process_wide_settings() == before, flags
+
+
+def test_nothing_that_a_run_sets_for_the_process_outlives_it(line):
+    in_a_process(run_between_other_work, line)
+
+
+def as_a_chip(rank, port, file):
+    """With its errors caught by a pool, as under torch_xla. A TPU's collective waits for ever."""
+    meeting = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": port,
+        "WORLD_SIZE": 2,
+        "RANK": rank,
+        "LOCAL_RANK": rank,
+    }
+    os.environ.update({name: str(value) for name, value in meeting.items()})
+    faults.mistake_in_step(2, process=1)()
+    faults.before_step(lambda step, _: step == 2 and rank == 0 and time.sleep(600))
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(run, task=f"{file}:Line", max_steps=3, report_to="none").result()
+
+
+def run_in_a_pool(file):
+    with (
+        pytest.raises(BrokenProcessPool),
+        ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as pool,
+    ):
+        list(pool.map(partial(as_a_chip, port=free_port(), file=file), range(2)))
+
+
+def test_an_error_in_one_process_of_a_pool_ends_them_all_with_its_message(line):
+    assert "Error: the planted mistake" in Group(run_in_a_pool, line, cwd=line.parent).wait(60).ok().output

@@ -119,3 +119,25 @@ def test_named_losses_are_logged_and_add_up(tiny, tmp_path):
     for line in (*run.steps, run.metrics):
         assert line["loss"] == pytest.approx(line["loss_words"] + line["loss_smoothing"])
         assert 0 < line["loss_smoothing"] < line["loss_words"]
+
+
+def print_walks():
+    """Over the modules, in each whole turn of the loop."""
+    plain, walks = torch.nn.Module.named_children, []
+    torch.nn.Module.named_children = lambda self: walks.append(self) or plain(self)
+    listing = torch.nn.Module.named_modules
+    torch.nn.Module.named_modules = lambda self, *a, **k: walks.append(self) or listing(self, *a, **k)
+
+    def report(step, model):
+        print(f"step {step} after {walks.count(model.model.transformer.h[0])} walks")
+        walks.clear()
+        model.eval() if step == 4 else None
+
+    faults.before_step(report)
+
+
+def test_a_step_walks_over_the_modules_only_to_clip_and_after_a_change_of_mode(tiny, tmp_path):
+    flags = [*tiny.job("language-model"), *DROPPING, "--batch_size", 2, "--max_steps", 5]
+    run = train(tmp_path / "watched", *flags, hooks=[print_walks]).ok()
+    assert "step 3 after 1 walks" in run.output
+    assert_identical_weights(run, train(tmp_path / "plain", *flags).ok())

@@ -58,14 +58,19 @@ def test_the_notebook_runs_top_to_bottom_and_takes_an_edit_of_its_clone(tiny, tm
     assert shown.count("perplexity") >= 3 and "42 evenstep.train" in shown
 
 
-@pytest.mark.parametrize(("capability", "suggested"), [(7, "'fp16'"), (8, "'bf16'")], ids=["T4", "A100"])
-def test_the_notebook_suggests_bf16_only_where_it_is_native(monkeypatch, capsys, capability, suggested):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+@pytest.mark.parametrize(("device", "chosen"), [("T4", None), ("A100", "bf16"), ("TPU", "bf16")])
+def test_the_notebook_trains_in_bf16_where_that_is_native(monkeypatch, capsys, device, chosen):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: device != "TPU")
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(major=capability))
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda _: SimpleNamespace(major=7 + bool(chosen))
+    )
     monkeypatch.setattr(torch.version, "cuda", "13.0")
-    exec(cell_with(read_notebook(), "For speed").source, {"ON_A_TPU": False})
-    assert suggested in capsys.readouterr().out
+    unset, own = {}, {"mixed_precision": "no"}
+    for flags in (unset, own):
+        exec(cell_with(read_notebook(), "For speed").source, {"ON_A_TPU": device == "TPU", "FLAGS": flags})
+    assert unset.get("mixed_precision") == chosen and own == {"mixed_precision": "no"}
+    assert ("'fp16'" in capsys.readouterr().out) == (device == "T4")
 
 
 def test_the_notebook_asks_for_a_restart_if_pyarrow_was_upgraded_under_it(monkeypatch):

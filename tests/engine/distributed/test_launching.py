@@ -14,7 +14,7 @@ from accelerate import Accelerator
 from accelerate.commands.config.config_args import load_config_from_file
 
 from evenstep.config import Config
-from evenstep.engine.distributed import launching
+from evenstep.engine.distributed import launching, settings
 from evenstep.engine.distributed.launching import Launch
 from evenstep.lib.storage import saved_steps
 from tests.support import faults
@@ -199,3 +199,15 @@ def test_a_gpu_is_told_the_precision_that_suits_it(monkeypatch, precision, has_b
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: has_bf16)
     launching.advise_on_precision(precision, tf32=False)
     assert re.findall(r"--mixed_precision (\w+)", " ".join(said)) == ([advice] if advice else [])
+
+
+def print_threads_on_a_tpu():
+    os.environ.pop("OMP_NUM_THREADS")
+    os.environ["PJRT_LOCAL_PROCESS_COUNT"] = "8"
+    settings.usable_cores = lambda: 24
+    with settings.dividing_cores():
+        print(torch.get_num_threads())
+
+
+def test_a_tpus_processes_share_the_cores():
+    assert Group(print_threads_on_a_tpu).wait().ok().output.split() == ["3"]
