@@ -176,6 +176,10 @@ class Backend:
         self.broadcast_buffers(module)
         yield module
 
+    def why_on_host(self, module: Any) -> str | None:
+        """The reason, if `evaluating` gives a copy of the module on the host's CPU."""
+        return None
+
     def broadcast_buffers(self, module: nn.Module) -> None:
         """BatchNorm's statistics differ by process. The main one's are saved, so they are the ones scored."""
         if self.accelerator.num_processes > 1:
