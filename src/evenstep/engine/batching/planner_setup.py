@@ -91,7 +91,11 @@ def make_buckets(
     local = math.ceil((config.batch_size if training else len(tried[0])) / devices)
 
     size = local if planner.virtual_devices else evenly(local, planner.max_examples)
-    one_size = size if planner.virtual_devices else evenly(size, planner.max_tokens / longest)
+    decodes = module.task.generates and not training
+    held = (longest + config.max_new_tokens) * config.num_beams if decodes else longest  # in a static cache
+    one_size = size if planner.virtual_devices else evenly(size, planner.max_tokens / held)
+    if decodes:  # each shape would compile its own decoding too
+        return Buckets(one_size, longest, lengths=(longest,))
     candidates = [Buckets(one_size, longest)]
     # Smaller sizes for longer buckets need more dummy examples, which BatchNorm and a coupled loss see.
     if not (planner.virtual_devices or module.dependence[training].mixes):
