@@ -125,12 +125,10 @@ class Chat(GeneratingTask):
         for start, first, end in parts or [(0, 0, kept)]:
             targets = [False] * (first - start) + is_target[first:end]
             # A row's answer is generated once, with its first example.
-            data = {
-                "input_ids": ids[start:end],
-                "is_target": targets,
-                "prompt": prompt[-1 if examples else -self.prompt_length :],
-            }
-            examples.append(Example(data, len(targets), sum(targets), len(ids) > kept, conversation.warnings))
+            asked = prompt[-1 if examples else -self.prompt_length :]
+            data = {"input_ids": ids[start:end], "is_target": targets, "prompt": asked}
+            length = max(len(targets), len(asked))  # in a row without an answer, the prompt is the longer
+            examples.append(Example(data, length, sum(targets), len(ids) > kept, conversation.warnings))
         return examples if len(examples) > 1 else examples[0]
 
     def cache_key(self) -> str:
