@@ -30,7 +30,7 @@ def evaluate(
     """All processes get the metrics. Only the main one gets the predictions."""
     evaluation = Evaluation(module.task, config, split)
     with (
-        # The module itself, not DDP's wrapper. On a TPU, a task that generates gets a copy on the host.
+        # The module itself, not DDP's wrapper. On a TPU, what can't decode there gets a copy on the host.
         backend.evaluating(module) as model,
         closing(engine.Loader(model, config, split, backend, training=False).evaluation_batches()) as batches,
         engine.Bar("Evaluating", len(split.examples), "example") as bar,

@@ -16,14 +16,16 @@ from evenstep.engine.distributed.launching import Launch
 from evenstep.lib.storage import digest
 from tests.support.gathers import assert_gathers
 
+COUNTED = {"compiles": "CompileTime", "graphs": "ExecuteTime", "reads": "TransferFromDeviceTime"}
 
-def compiles():
-    return (metrics.metric_data("CompileTime") or [0])[0]
+
+def count(what):
+    return (metrics.metric_data(COUNTED[what]) or [0])[0]
 
 
 def watched(plain, name):
     """In the job that is called nan, replica 1 has a NaN loss in step 2, and each prints its last weights."""
-    before = compiles()
+    before = count("compiles")
 
     def step(model, optimizer, scheduler, batch, config, accelerator, backend):
         spoils = (name, batch.step, accelerator.process_index) == ("nan", 1, 1)
@@ -31,7 +33,7 @@ def watched(plain, name):
             values = plain(model, optimizer, scheduler, batch, config, accelerator, backend)
         if name == "nan" and batch.global_batch.is_last:
             print(f"weights {digest([weight.detach().cpu().numpy() for weight in model.parameters()])}")
-        return values | {"compiles": compiles() - before}
+        return values | {"compiles": count("compiles") - before}
 
     return step
 
@@ -39,9 +41,10 @@ def watched(plain, name):
 def main():
     plain = train.train_step
     for name, script, *flags in json.loads(Path(sys.argv[1]).read_text()):
-        before, train.train_step = compiles(), watched(plain, name)
+        before, train.train_step = {what: count(what) for what in COUNTED}, watched(plain, name)
         {"train": train, "eval": evaluating}[script].main(flags)
-        print(f"{name} took {compiles() - before} compiles", flush=True)
+        for what in COUNTED:
+            print(f"{name} took {count(what) - before[what]} {what}", flush=True)
         print(f"{name} multiplied at the {backends.get_mat_mul_precision()} precision", flush=True)
     with Launch(Config()) as launch:
         accelerator = launch.backend_for(Accelerator()).accelerator

@@ -47,6 +47,7 @@ class GeneratingTask(TextTask):
     def collate_prompts(self, examples: list[Data], length: int | None) -> dict[str, Tensor]:
         """Padded on the left, since decoding goes on from the last position."""
         prompts = [example["prompt"] for example in examples]
+        length = length and min(length, self.prompt_length)
         return {
             "input_ids": pad(prompts, self.tokenizer.pad_token_id, length, left=True),
             "attention_mask": pad([[1] * len(prompt) for prompt in prompts], 0, length, left=True),
@@ -106,13 +107,33 @@ class GeneratingTask(TextTask):
         ids, mask = inputs["input_ids"], inputs["attention_mask"]
         if not self.generates:
             return ids[:, :0]
-        settings = model.generation_config
-        if self.causal and (settings.min_length or settings.no_repeat_ngram_size):  # these count the padding
-            alone = [self.decoded(model, one[real.bool()][None]) for one, real in zip(ids, mask)]
+        if not self.fast_paths.searcher:
+            return self.search(model, ids, mask)
+        tokens = self.search(model, ids.cpu(), mask.cpu())
+        unused = self.new_tokens - tokens.shape[1]  # the result keeps one shape too
+        return nn.functional.pad(tokens, (0, unused), value=self.ends[0]).to(ids.device)
+
+    def search(self, model: Any, ids: Tensor, mask: Tensor) -> Tensor:
+        if self.sees_padding(model.generation_config):
+            rows = zip(ids.split(1), mask.split(1))
+            alone = [
+                self.decoded(self.searcher(model, one, real), one[real.bool()][None]) for one, real in rows
+            ]
             return nn.utils.rnn.pad_sequence([one[0] for one in alone], True, self.ends[0])
         if self.causal:  # a repetition penalty sees the padding, so pad with a token that the prompt has
             ids = ids.where(mask.bool(), ids[:, -1:])
-        return self.decoded(model, ids, mask)
+        return self.decoded(self.searcher(model, ids, mask), ids, mask)
+
+    def sees_padding(self, settings: Any) -> bool:
+        """Whether a setting would take the padding for a part of the prompt."""
+        if settings.encoder_no_repeat_ngram_size or settings.encoder_repetition_penalty not in (None, 1):
+            return True
+        return self.causal and bool(settings.min_length or settings.no_repeat_ngram_size)
+
+    def searcher(self, model: Any, ids: Tensor, mask: Tensor) -> Any:
+        """The model or, on a TPU, a stand-in that has it continue these padded prompts in fixed shapes."""
+        stand_in = self.fast_paths.searcher
+        return stand_in(model, ids, mask, self.new_tokens) if stand_in else model
 
     def decoded(self, model: Any, ids: Tensor, mask: Tensor | None = None) -> Tensor:
         mask = torch.ones_like(ids) if mask is None else mask

@@ -18,7 +18,7 @@ MODEL_AUX = "model_aux"
 """The name of the loss that a model adds by itself."""
 CROSS_ENTROPY = "(cross-entropy)"
 """In evaluation, a language model's. It travels with the losses, but is no part of their sum."""
-PACKING, CHUNKED_HEAD = "packing", "the chunked head"
+PACKING, CHUNKED_HEAD, DECODING = "packing", "the chunked head", "decoding in fixed shapes"
 
 
 class Conditions(NamedTuple):
@@ -56,6 +56,8 @@ class FastPaths:
 
     outcomes: dict[str, str | None] = field(default_factory=dict)
     """Each one that was tried: None if it is used, and otherwise the reason."""
+    run_graph: Callable[[], None] | None = None
+    """A backend whose tensors are lazy sets this, and decoding calls it after each token."""
 
     def uses(self, name: str) -> bool:
         return self.outcomes.get(name, "not tried") is None

@@ -1,6 +1,5 @@
 """The real XLA path, on XLA's CPU device. `make test-xla` builds the environment that these need."""
 
-import importlib.util
 import json
 import re
 import shutil
@@ -26,32 +25,14 @@ from tests.support.jobs import (
     write_rows,
 )
 from tests.support.launch import ROOT, Result, finish, launcher, popen, shell, train, wait_until
+from tests.support.on_xla import ON_XLA, needs_xla, on_xla
 
-pytestmark = pytest.mark.skipif(
-    not importlib.util.find_spec("torch_xla"), reason="needs torch_xla: make test-xla"
-)
+pytestmark = needs_xla
 
-ON_XLA = {"USE_TORCH_XLA": "1", "PYTHONPATH": f"{ROOT}:{ROOT}/src", "OMP_NUM_THREADS": "1"}
 SHORT = (*DROPPING, "--batch_size", 5, "--max_steps", 4)
 
 
-def on_xla(folder, jobs, replicas=1, launch=()):
-    """`jobs` maps a name to a script and its flags."""
-    listed = [[name, *map(str, [*job, "--output_dir", folder / name])] for name, job in jobs.items()]
-    (folder / "jobs.json").write_text(json.dumps(listed))
-    command = launcher("tpu", *launch, "tests/support/xla_jobs.py", folder / "jobs.json")
-    if replicas > 1:
-        command[:1] = [sys.executable, "-m", "tests.support.replicas", replicas]
-    output = shell(*command, env=ON_XLA).ok().output
-    assert f"{replicas} x XLA" in output
-    return {name: Result(0, output, folder / name) for name in jobs}
-
-
-def compiles(run):
-    return int(re.search(rf"{run.folder.name} took (\d+) compiles", run.output)[1])
-
-
-def test_every_task_matches_the_cpu_and_decoding_compiles_nothing(tiny, tmp_path):
+def test_every_task_matches_the_cpu(tiny, tmp_path):
     jobs = {
         name: [*tiny.job(name), *SHORT] for name in (*BUILT_IN, "lora" if "chat" in BUILT_IN else "adapters")
     }
@@ -65,7 +46,7 @@ def test_every_task_matches_the_cpu_and_decoding_compiles_nothing(tiny, tmp_path
         assert_same_run(runs[name], train(tmp_path / f"cpu-{name}", *flags).ok())
     for name in again:
         assert_same_predictions(runs[name], runs[name.removeprefix("again-")])
-    assert "seq2seq" not in jobs or compiles(runs["again-seq2seq"]) <= 1
+    assert "on the host" not in runs[name].output
 
 
 def test_the_examples_match_the_cpu(tiny, tmp_path):
@@ -97,10 +78,10 @@ def test_200_steps_of_uneven_text_take_few_compiles_and_checkpoints_move_both_wa
     large = [*tiny.job("language-model"), "--batch_size", 400, "--max_steps", 1, "--train_data"]
     large.append(write_rows(tmp_path / "large.jsonl", [{"text": "sun rain " * 25}] * 400))
     jobs = {"long": [*long, "--logging_steps", 1], "moving": moving, "large": large}
-    if "chat" in BUILT_IN:  # a Llama in bf16, whose frozen matrices the host then decodes with
+    if "chat" in BUILT_IN:  # a Llama in bf16, whose keys are float32 and whose values are not
         jobs["lora"] = [*tiny.job("lora"), "--mixed_precision", "bf16", "--max_steps", 1]
     runs = on_xla(tmp_path, {name: ["train", *flags] for name, flags in jobs.items()})
-    assert "of a fixed shape, 200 x 51" in runs["large"].output
+    assert "of a fixed shape, 200 x 51" in runs["large"].output and "on the host" not in runs["large"].output
 
     counts = [line["compiles"] for line in runs["long"].steps]
     assert len(counts) == 200 and counts[-1] <= 12 and counts[99] == counts[-1], counts

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from evenstep.bases.fast.attention import VARLEN, probe_varlen
+from evenstep.bases.fast.decoding import HostSearch, StaticDecoder
+from evenstep.bases.fast.decoding_probe import probe_decoding, require_shared_decoding
 from evenstep.bases.fast.first_token import only_at, probe_first_token
 from evenstep.bases.fast.gelu import replace_gelus
 from evenstep.bases.fast.lm_head import (
@@ -23,7 +25,7 @@ from evenstep.bases.fast.lm_head import (
 from evenstep.bases.fast.packing import Packing, indices_in_shape, probe_packing
 from evenstep.bases.fast.probing import SHORT, Unfit, trying
 from evenstep.bases.lora import without_adapters
-from evenstep.lib.extensions import CHUNKED_HEAD, PACKING, Conditions, FastPaths
+from evenstep.lib.extensions import CHUNKED_HEAD, DECODING, PACKING, Conditions, FastPaths
 from evenstep.lib.shapes import Shape
 from evenstep.task import Batch
 
@@ -35,6 +37,11 @@ class TextPaths(FastPaths):
     chunked_head: Callable[[nn.Module, Batch], LossWithoutLogits] | None = None
     first_token_linears: Sequence[str] = ()
     unread: dict[str, Tensor] = field(default_factory=dict)
+    searcher: Callable[[nn.Module, Tensor, Tensor, int], Any] | None = None
+    """Gives what to call `generate` on, in place of the model."""
+
+    def search_on_host(self, model: nn.Module, ids: Tensor, mask: Tensor, new_tokens: int) -> HostSearch:
+        return HostSearch(StaticDecoder(model, ids, mask, new_tokens, self.run_graph))
 
     def require_alike_weights(self, are_alike: Tensor) -> None:
         """For the chunked head. To read it at once would break a TPU's graph in two."""
@@ -106,3 +113,8 @@ def choose_fast_paths(task: Any, model: nn.Module, conditions: Conditions) -> No
             require_plain_cross_entropy(task, model, conditions.load_example())
             probe_head(inner, lambda inputs: task.logits(model, {"inputs": inputs}))
             paths.chunked_head = ChunkedHead(task.run, paths.require_alike_weights)
+    if task.generates and conditions.fixed_shapes:
+        with trying(DECODING, paths.outcomes, model):
+            require_shared_decoding(task, model, conditions.load_example())
+            probe_decoding(model, task.new_tokens + task.causal * task.prompt_length)
+            paths.searcher = paths.search_on_host

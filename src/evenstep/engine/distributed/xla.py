@@ -12,10 +12,12 @@ import torch_xla.core.xla_model as xm
 import torch_xla.utils.checkpoint
 from accelerate import Accelerator
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import AttentionMaskInterface, PreTrainedModel
+from transformers.masking_utils import sdpa_mask
 
 from evenstep.engine.distributed.backend import USUAL_MEMORY, Backend, saved_buffers
 from evenstep.lib.errors import UserError
+from evenstep.lib.extensions import DECODING
 
 
 def attention_in_bf16(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -27,6 +29,23 @@ def attention_in_bf16(query: Tensor, key: Tensor, value: Tensor, *args: Any, **k
 
 AUTOCAST_RULES = torch.library.Library("aten", "IMPL")
 AUTOCAST_RULES.impl("scaled_dot_product_attention", attention_in_bf16, "AutocastXLA", allow_override=True)
+
+
+def unread_mask(*args: Any, attention_mask: Tensor | None = None, **kwargs: Any) -> Tensor | None:
+    """transformers reads a mask, and drops it if nothing is padded. That costs a wait and a second graph."""
+    if attention_mask is not None and attention_mask.device.type == "xla":
+        kwargs |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    return sdpa_mask(*args, attention_mask=attention_mask, **kwargs)
+
+
+AttentionMaskInterface.register("sdpa", unread_mask)
+
+
+def run_graph_without_drawing() -> None:
+    """A sync moves the random state on. Inside a micro-batch, that would be taken for a draw by the task."""
+    state = xm.get_rng_state()
+    torch_xla.sync()
+    xm.set_rng_state(state)
 
 
 class Xla(Backend):
@@ -87,8 +106,17 @@ class Xla(Backend):
     @contextmanager
     def evaluating(self, module: Any) -> Iterator[Any]:
         self.broadcast_buffers(module)
-        # Decoding changes shape with every token, so it runs on a copy of the model on the host.
-        yield self.whole(module) if module.task.generates else module
+        module.fast_paths.run_graph = run_graph_without_drawing
+        yield self.whole(module) if self.why_on_host(module) else module
+
+    def why_on_host(self, module: Any) -> str | None:
+        """Decoding whose shapes change would compile for every token."""
+        if not module.task.generates:
+            return None
+        if module.dependence[False].padding:
+            return "padding would change the result"
+        untried = "the task decodes by itself, or --fast_paths is false"
+        return module.fast_paths.outcomes.get(DECODING, untried)
 
     def broadcast_buffers(self, module: nn.Module) -> None:
         if self.accelerator.num_processes > 1 and (buffers := list(saved_buffers(module).values())):
@@ -97,7 +125,7 @@ class Xla(Backend):
 
     def whole(self, module: Any) -> nn.Module:
         if self._on_host is None:  # in float32, since the host has no autocast
-            self._on_host = module.rebuild(with_companion=module.task.generates).float()
+            self._on_host = module.rebuild(with_companion=bool(self.why_on_host(module))).float()
         weights = {name: tensor.cpu() for name, tensor in module.model.state_dict().items()}
         self._on_host.model.load_state_dict(weights)
         return self._on_host

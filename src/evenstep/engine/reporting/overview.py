@@ -17,7 +17,7 @@ from evenstep.engine.reporting.evaluation import Evaluation
 from evenstep.engine.reporting.report import shorten
 from evenstep.engine.reporting.report_tables import spread_rows
 from evenstep.lib.errors import listing, plural, printable
-from evenstep.lib.extensions import extensions_of
+from evenstep.lib.extensions import DECODING, extensions_of
 from evenstep.lib.terminal import console, is_shown, number
 from evenstep.task import Task
 
@@ -53,8 +53,12 @@ def show_start(
         first = next(global_batches(train.examples.with_targets(), config, 0))
         overview["Split"] = describe_split(loader, first)
     overview |= task.decided
-    if module.fast_paths.outcomes:
-        overview["Fast"] = describe_fast_paths(module.fast_paths.outcomes)
+    outcomes = dict(module.fast_paths.outcomes)
+    if held_out and (reason := backend.why_on_host(module)):
+        overview["Slow"] = f"evaluation decodes on the host's CPU, as {reason}"
+        outcomes.pop(DECODING, None)
+    if outcomes:
+        overview["Fast"] = describe_fast_paths(outcomes)
     overview["Result"] = describe_dependence(module, config, training=bool(train))
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
