@@ -9,6 +9,8 @@ from tests.support.talkers import talker
 
 pytestmark = needs_xla
 
+ROW_BY_ROW = ("--generation_settings", "encoder_no_repeat_ngram_size=2")
+
 
 def took(run, what):
     return int(re.search(rf"^{run.folder.name} took (\d+) {what}", run.output, re.MULTILINE)[1])
@@ -28,7 +30,7 @@ def test_decoding_matches_the_cpu_in_few_compiles_or_says_that_it_is_on_the_host
         "t5-20": job("seq2seq", "t5", 20, 4),
         "llama-200": job("chat", "llama", 200, 12),
         "llama-20": job("chat", "llama", 20, 4),
-        "beams": job("chat", "gpt2", 3, 12, "--num_beams", 2, "--generation_settings", "min_length=12"),
+        "beams": job("seq2seq", "m2m_100", 3, 12, "--num_beams", 2, *ROW_BY_ROW),  # NLLB's architecture
     }
     runs = on_xla(tmp_path, {name: ["eval", *flags] for name, flags in jobs.items()})
     for name, run in runs.items():
@@ -39,6 +41,6 @@ def test_decoding_matches_the_cpu_in_few_compiles_or_says_that_it_is_on_the_host
         assert took(many, "compiles") <= took(few, "compiles") <= 3
         # Four micro-batches of 12 tokens against one of 4.
         assert took(many, "graphs") - took(few, "graphs") == 4 * 12 - 4
-    assert took(runs["beams"], "compiles") <= 3
+    assert took(runs["beams"], "compiles") <= 5
     (line,) = re.findall("decodes on the host.*", runs["mamba"].output)
     assert "the model has no static cache" in line and took(runs["mamba"], "graphs") < 6

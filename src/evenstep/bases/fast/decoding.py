@@ -81,6 +81,11 @@ class FixedLayer(StaticLayer):
     keys: Tensor
     values: Tensor
 
+    def __init__(self, length: int) -> None:
+        super().__init__(length)
+        # NLLB adds this to int32 positions, which torch_xla can't compile if it is int64.
+        self.cumulative_length = torch.tensor(0, dtype=torch.int32)
+
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         # Under autocast a Llama's keys are float32 and its values bf16. transformers 5.15 holds one type.
         return super().update(keys, values.to(keys.dtype), *args, **kwargs)
