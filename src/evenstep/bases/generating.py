@@ -47,7 +47,7 @@ class GeneratingTask(TextTask):
     def collate_prompts(self, examples: list[Data], length: int | None) -> dict[str, Tensor]:
         """Padded on the left, since decoding goes on from the last position."""
         prompts = [example["prompt"] for example in examples]
-        length = length and min(length, self.prompt_length)
+        length = length and min(length, self.prompt_length)  # a fixed shape must leave room for new tokens
         return {
             "input_ids": pad(prompts, self.tokenizer.pad_token_id, length, left=True),
             "attention_mask": pad([[1] * len(prompt) for prompt in prompts], 0, length, left=True),
@@ -115,11 +115,11 @@ class GeneratingTask(TextTask):
 
     def search(self, model: Any, ids: Tensor, mask: Tensor) -> Tensor:
         if self.sees_padding(model.generation_config):
-            rows = zip(ids.split(1), mask.split(1))
             alone = [
-                self.decoded(self.searcher(model, one, real), one[real.bool()][None]) for one, real in rows
+                self.decoded(self.searcher(model, one, real), one[real.bool()][None])[0]
+                for one, real in zip(ids.split(1), mask.split(1))
             ]
-            return nn.utils.rnn.pad_sequence([one[0] for one in alone], True, self.ends[0])
+            return nn.utils.rnn.pad_sequence(alone, True, self.ends[0])
         if self.causal:  # a repetition penalty sees the padding, so pad with a token that the prompt has
             ids = ids.where(mask.bool(), ids[:, -1:])
         return self.decoded(self.searcher(model, ids, mask), ids, mask)

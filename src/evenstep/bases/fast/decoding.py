@@ -27,15 +27,14 @@ class StaticDecoder:
         self.model, self.room, self.run_graph = without_adapters(model), room, run_graph
         self.prompts, self.device = (ids, mask), self.model.device
         self.takes = inspect.signature(self.model.forward).parameters
-        self.cache_name = (
-            "cache" if "cache" in self.takes else "past_key_values"
-        )  # as transformers 5.15 has it
-        # Without a config it has no sliding layers, whose shapes change. The model's mask keeps the window.
+        self.cache_name = "cache" if "cache" in self.takes else "past_key_values"  # transformers renamed it
+        # Given a config, it would have sliding layers, whose shapes change. The mask keeps the window.
         self.cache = DynamicCache()
         self.ids_name, self.mask_name = "input_ids", "attention_mask"
         self.inputs: dict[str, Any] = {}
 
     def next_logits(self, so_far: Tensor) -> Tensor:
+        """`so_far` has a row for each beam, with the tokens that the search has chosen."""
         logits = self.step(so_far[:, -1:]) if self.inputs else self.prefill(so_far)
         if "position_ids" in self.inputs:
             self.inputs["position_ids"] = self.inputs["position_ids"][:, -1:] + 1
@@ -44,6 +43,7 @@ class StaticDecoder:
         return logits.cpu()
 
     def prefill(self, so_far: Tensor) -> Tensor:
+        """Run the prompts, and move their keys and values into a static cache."""
         beams = len(so_far) // len(self.prompts[0])
         ids, mask = (one.repeat_interleave(beams, dim=0).to(self.device) for one in self.prompts)
         if self.model.config.is_encoder_decoder:

@@ -25,7 +25,7 @@ def require_shared_decoding(task: Any, model: nn.Module, example: Data) -> None:
         raise Unfit("the task's `predict` runs the model by itself")
 
     echo = SimpleNamespace(generate=lambda input_ids, **_: input_ids[:, :1])
-    with ExitStack() as undo, only_errors_logged():
+    with ExitStack() as undo:
         for part in model.modules():
             undo.enter_context(part.register_forward_pre_hook(refuse))
         task.fast_paths.searcher = lambda *_: echo

@@ -116,5 +116,5 @@ def choose_fast_paths(task: Any, model: nn.Module, conditions: Conditions) -> No
     if task.generates and conditions.fixed_shapes:
         with trying(DECODING, paths.outcomes, model):
             require_shared_decoding(task, model, conditions.load_example())
-            probe_decoding(model, task.new_tokens + task.causal * task.prompt_length)
+            probe_decoding(model, task.new_tokens + (task.prompt_length if task.causal else 0))
             paths.searcher = paths.search_on_host
