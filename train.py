@@ -107,21 +107,21 @@ def train_step(
     # If memory runs out, this starts over with smaller micro-batches.
     losses = local_batch.fit_in_memory(lambda: accumulate(model, local_batch, accelerator, backend))
     # For the log, from the processes that have work. A loss is 0-d, and gather needs an axis to join along.
-    gathered = {name: accelerator.gather(loss.reshape(1)) for name, loss in sorted(losses.items())}
+    gathered = accelerator.gather({name: loss.reshape(1) for name, loss in sorted(losses.items())})
     losses = {name: by_process[: backend.busy_processes].mean() for name, by_process in gathered.items()}
+    parts = {f"loss_{name}": loss for name, loss in losses.items() if name}
+    values: dict[str, Any] = {"loss": sum(losses.values()), **parts}
 
     # Accelerate's clipping, unlike torch's, first unscales fp16 gradients and averages those of a TPU.
     norm = accelerator.clip_grad_norm_(model.parameters(), config.max_grad_norm or math.inf)
-    values = {"learning_rate": scheduler.get_last_lr()[0], "grad_norm": norm}
+    values |= {"learning_rate": scheduler.get_last_lr()[0], "grad_norm": norm}
     # All processes skip a step whose norm isn't finite. A TPU doesn't wait to see, and takes it back instead.
     with backend.checking(norm) as may_step:
         if may_step:
             optimizer.step()
     optimizer.zero_grad()
     scheduler.step()
-
-    parts = {f"loss_{name}": loss for name, loss in losses.items() if name}
-    return {"loss": sum(losses.values()), **parts, **values}
+    return values
 
 
 def accumulate(
@@ -148,7 +148,8 @@ def accumulate(
             accelerator.backward(sum(losses.values()))
         local_batch.keep_losses(micro, by_example)  # to name the rows if the loss is NaN
         totals |= {name: totals.get(name, 0) + loss.detach() for name, loss in losses.items()}
-        backend.run_graph()  # a TPU computes lazily; elsewhere this does nothing
+        if len(local_batch.micro_batches) > 1:  # otherwise the gather of the loss, which comes next, does it
+            backend.run_graph()  # a TPU computes lazily; elsewhere this does nothing
     local_batch.synchronize(model)  # all-reduces the gradients, unless the last backward pass did
     return totals
 

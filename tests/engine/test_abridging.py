@@ -16,12 +16,12 @@ TEXT = SHAPE | {"vocab_size": 32, "num_hidden_layers": LAYERS, "eos_token_id": 1
 WINDOW_IN_LAYER_4 = ["sliding_attention" if number == 4 else "full_attention" for number in range(LAYERS)]
 MODELS = {
     "GPT-2": lambda: transformers.GPT2LMHeadModel(transformers.GPT2Config(**TEXT)),
-    "one window": lambda: transformers.Qwen2ForCausalLM(
-        transformers.Qwen2Config(
+    "one window": lambda: transformers.MinistralForCausalLM(
+        transformers.MinistralConfig(
             **TEXT,
             intermediate_size=32,
             num_key_value_heads=2,
-            use_sliding_window=True,
+            head_dim=8,
             sliding_window=10,
             layer_types=WINDOW_IN_LAYER_4,
         )

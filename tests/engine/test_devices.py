@@ -23,11 +23,12 @@ def test_every_task_matches_the_cpu_and_seldom_waits_for_the_device(tiny, tmp_pa
 
     steps = [json.loads(found) for found in re.findall(r"^waits (.*)", run.output, re.MULTILINE)]
     assert "1 x PRETEND" in run.output and len(steps) == 2
+    logged = sum(key.startswith(("loss", "grad_norm")) for key in run.steps[0])
     for micro_batches, waits in steps:
         waits = Counter(waits)
         # transformers looks at a mask that isn't packed, to see whether it can drop it.
         assert micro_batches == 3 and waits.pop("transformers.masking_utils", 0) <= 2 * micro_batches
-        assert waits == {"evenstep.engine.distributed.backend": 2}  # for the norm, and for all the rest
+        assert waits == {"evenstep.engine.distributed.backend": 1 + logged}  # first for the norm
 
 
 def test_a_tensor_that_is_left_on_the_host_fails_there_and_not_on_the_cpu(tiny, tmp_path):

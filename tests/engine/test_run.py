@@ -15,6 +15,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+import transformers
 from evenstep.eval import run as evaluate
 from evenstep.train import main, run
 
@@ -143,23 +144,35 @@ def test_the_built_in_classes_are_imported_by_name():
 
 def process_wide_settings():
     cuda = torch.backends.cuda.cudnn_sdp_enabled(), torch.backends.cudnn.allow_tf32
-    return *cuda, torch.get_float32_matmul_precision(), torch.get_num_threads(), dict(os.environ)
+    of_transformers = (
+        transformers.AttentionInterface()["sdpa"],
+        transformers.logging.is_progress_bar_enabled(),
+    )
+    return (
+        *cuda,
+        *of_transformers,
+        torch.get_float32_matmul_precision(),
+        torch.get_num_threads(),
+        dict(os.environ),
+    )
 
 
-def run_between_other_work(file):
+def run_between_other_work(flags):
     os.environ.pop("OMP_NUM_THREADS")
     os.environ["LOCAL_WORLD_SIZE"] = "2"  # so that a run divides the cores
     torch.set_num_threads(3)
     torch.set_float32_matmul_precision("medium")
     before = process_wide_settings()
-    for flags in ({"tf32": True}, {}, {"freeze": ["absent"]}):
-        with suppress(*[UserError] * ("freeze" in flags)):
-            run(task=f"{file}:Line", max_steps=1, report_to="none", **flags)
-        assert process_wide_settings() == before, flags
+    for own in ({"tf32": True}, {}, {"freeze": ["absent"]}):
+        with suppress(*[UserError] * ("freeze" in own)):
+            run(max_steps=1, report_to="none", **flags, **own)
+        assert process_wide_settings() == before, own
 
 
-def test_nothing_that_a_run_sets_for_the_process_outlives_it(line):
-    in_a_process(run_between_other_work, line)
+def test_nothing_that_a_run_sets_for_the_process_outlives_it(tiny, tmp_path):
+    words = list(map(str, tiny.job("language-model")))
+    flags = {name.removeprefix("--"): value for name, value in zip(words[::2], words[1::2])}
+    Group(run_between_other_work, flags, cwd=tmp_path).wait().ok()
 
 
 def as_a_chip(rank, port, file):

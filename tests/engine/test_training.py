@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support import faults
-from tests.support.jobs import DROPPING, EXACT, LABELS, assert_same_run
+from tests.support.jobs import DROPPING, EXACT, LABELS, assert_identical_weights, assert_same_run
 from tests.support.launch import train
 from tests.support.plain import losses_and_norms, plain_loop
 

@@ -24,16 +24,22 @@ def count(what):
 
 
 def watched(plain, name):
-    """In the job that is called nan, replica 1 has a NaN loss in step 2, and each prints its last weights."""
-    before = count("compiles")
+    """In a job whose name has nan in it, the last replica has a NaN loss in the steps that follow that word.
+
+    Each prints its last weights. A step logs the counts up to its start.
+    """
+    before, bad = {what: count(what) for what in COUNTED}, name.partition("nan")[2]
 
     def step(model, optimizer, scheduler, batch, config, accelerator, backend):
-        spoils = (name, batch.step, accelerator.process_index) == ("nan", 1, 1)
+        counts = {what: count(what) - before[what] for what in COUNTED}
+        spoils = str(batch.step + 1) in bad and accelerator.is_last_process
         with model.register_forward_hook(lambda _, __, loss: {"": loss[""] * math.nan} if spoils else None):
             values = plain(model, optimizer, scheduler, batch, config, accelerator, backend)
-        if name == "nan" and batch.global_batch.is_last:
+        if bad and batch.global_batch.is_last:
             print(f"weights {digest([weight.detach().cpu().numpy() for weight in model.parameters()])}")
-        return values | {"compiles": count("compiles") - before}
+        if batch.step == 0:
+            print(f"{name} multiplied at the {backends.get_mat_mul_precision()} precision", flush=True)
+        return values | counts
 
     return step
 
@@ -45,7 +51,7 @@ def main():
         {"train": train, "eval": evaluating}[script].main(flags)
         for what in COUNTED:
             print(f"{name} took {count(what) - before[what]} {what}", flush=True)
-        print(f"{name} multiplied at the {backends.get_mat_mul_precision()} precision", flush=True)
+        assert backends.get_mat_mul_precision() == "default"
     with Launch(Config()) as launch:
         accelerator = launch.backend_for(Accelerator()).accelerator
         assert accelerator.device.type == "xla"

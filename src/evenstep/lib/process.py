@@ -39,7 +39,7 @@ LOST_PEER = (
 OUT_OF_MEMORY = (
     "Out of memory, where the step can't be split further and retried. Lower --max_micro_batch_size or "
     "--max_length, or add --gradient_checkpointing; if the weights and their optimizer don't fit, use "
-    "--lora or accelerate_configs/fsdp.yaml. If it was generating, --resume --max_new_tokens 0 leaves that out."
+    "--lora or accelerate_configs/fsdp.yaml. If it was generating, --resume with --max_new_tokens 0."
 )
 
 

@@ -10,12 +10,12 @@ import transformers as t
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks import fsdp_plans
 from evenstep.config import Config
 from evenstep.engine.batching.limits import MAX_TOKENS, Usage, token_bytes, tokens_that_fit
 from evenstep.engine.distributed.backend import Backend
 from evenstep.engine.model.module import TaskModule
 from evenstep.lib.layers import set_dropout
+from tests.support import large_llamas
 from tests.support.memory import Meter
 
 LLAMA = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_hidden_layers": 2}
@@ -112,11 +112,11 @@ def test_a_gpu_has_memory_to_spare_while_a_third_was_never_needed(monkeypatch, f
     assert gpu.has_memory_to_spare() is expected
 
 
-@pytest.mark.parametrize("name", fsdp_plans.JOBS)
+@pytest.mark.parametrize("name", large_llamas.JOBS)
 def test_a_large_models_step_takes_at_most_one_micro_batch_more_than_memory_requires(name):
-    model, limits = fsdp_plans.llama(name), []
+    model, limits = large_llamas.llama(name), []
     for recomputes in (False, True):
-        limit, planned, needed = fsdp_plans.plan(name, model, recomputes)
+        limit, planned, needed = large_llamas.plan(name, model, recomputes)
         assert all(least <= count <= least + 1 for count, least in zip(planned, needed))
         limits.append(limit)
     assert 500 < limits[0] <= limits[1] and limits[1] >= min(MAX_TOKENS, 3 * limits[0])

@@ -1,6 +1,5 @@
 """What FSDP holds, sends and loads, on a model that is deep enough to tell a layer from the whole."""
 
-import os
 import re
 import weakref
 
@@ -22,7 +21,7 @@ LAYER = 4 * WIDTH**2 + 3 * WIDTH * INNER
 
 
 @pytest.fixture(scope="module")
-def job(tiny, tmp_path_factory):
+def deep(tiny, tmp_path_factory):
     """A Llama with tied embeddings, stored in bf16. A row at a time, since bf16 rounds each gradient."""
     folder = tmp_path_factory.mktemp("deep")
     shape = {"hidden_size": WIDTH, "intermediate_size": INNER, "num_hidden_layers": LAYERS}
@@ -63,9 +62,7 @@ def watch_the_weights():
     def accumulate(model, *rest):
         with WholeMatrices(model) as seen:
             losses = plain_accumulate(model, *rest)
-        print(
-            f"held {seen.peak / LAYER:.2f} layers, and gathered {seen.sent / LAYER / LAYERS:.2f} bytes a weight"
-        )
+        print(f"held {seen.peak / LAYER:.2f} layers, and gathered {seen.sent / LAYER / LAYERS:.2f} bytes")
         return losses
 
     def place(backend, module):
@@ -76,13 +73,13 @@ def watch_the_weights():
 
 
 @pytest.fixture(scope="module")
-def under_ddp(job, tmp_path_factory):
-    return train(tmp_path_factory.mktemp("ddp"), *job, processes=2).ok()
+def under_ddp(deep, tmp_path_factory):
+    return train(tmp_path_factory.mktemp("ddp"), *deep, processes=2).ok()
 
 
 @pytest.mark.parametrize("efficient", [True, False])
-def test_bf16_holds_about_a_layer_and_a_tied_model_matches_ddp(job, under_ddp, tmp_path, efficient):
-    run = train(tmp_path, *job, processes=2, hooks=[faults.fsdp_on_cpu(efficient), watch_the_weights])
+def test_bf16_holds_about_a_layer_and_a_tied_model_matches_ddp(deep, under_ddp, tmp_path, efficient):
+    run = train(tmp_path, *deep, processes=2, hooks=[faults.fsdp_on_cpu(efficient), watch_the_weights])
     assert_same_run(run, under_ddp)
     steps = re.findall(r"held (\S+) layers, and gathered (\S+) bytes", run.output)
     assert len(steps) == 4 and all(1 <= float(held) < 1.5 and 4 <= float(sent) < 4.5 for held, sent in steps)
@@ -91,8 +88,8 @@ def test_bf16_holds_about_a_layer_and_a_tied_model_matches_ddp(job, under_ddp, t
     assert "rank 0 loaded torch.float32\n" in run.output
 
 
-def test_frozen_layers_match_ddp_too(job, tmp_path):
-    flags = [*job, "--freeze", "model.layers", "--max_steps", 1]
+def test_frozen_layers_match_ddp_too(deep, tmp_path):
+    flags = [*deep, "--freeze", "model.layers", "--max_steps", 1]
     run = train(tmp_path / "fsdp", *flags, processes=2, hooks=[FSDP, watch_the_weights])
     assert_same_run(run, train(tmp_path / "ddp", *flags, processes=2).ok())
     assert all(float(held) < 1.5 for held in re.findall(r"held (\S+) layers", run.output))
@@ -105,8 +102,9 @@ def test_a_saved_tensor_that_is_changed_in_place_is_still_an_error():
         result.add_(1).sum().backward()
 
 
-def test_decoding_that_cannot_fit_is_refused_before_the_first_step(job, tiny, tmp_path):
-    chat = [*job, *tiny.job(needs("chat"), 4, 2), "--model", job[job.index("--model", 3) + 1]]
+def test_decoding_that_cannot_fit_is_refused_before_the_first_step(deep, tiny, tmp_path):
+    chat = [*deep, "--task", needs("chat"), "--max_new_tokens", 2]
+    chat += ["--train_data", tiny.data("chat", 4), "--eval_data", tiny.data("chat", 2)]
     # Room for half of the weights and their optimizer's state, but not for the whole model beside them.
     small = [FSDP, faults.replace("evenstep.engine.distributed.backend.USUAL_MEMORY", 12 * LAYER * LAYERS)]
     train(tmp_path / "run", *chat, processes=2, hooks=small).refused("whole model", "--max_new_tokens 0")
@@ -133,7 +131,8 @@ def test_a_run_that_fails_to_decode_has_its_model(tiny, tmp_path, flags, options
         and "--max_new_tokens 0" in failed.output
         and not (tmp_path / "metrics.json").exists()
     )
-    written, scored = failed.weights, evaluate(tmp_path / "scores", "--model", tmp_path / "model").ok()
+    written, rows = failed.weights, tiny.data("chat", 2, 1)
+    scored = evaluate(tmp_path / "scores", "--model", tmp_path / "model", "--eval_data", rows).ok()
 
     resumed = train(tmp_path, "--resume").ok()
     torch.testing.assert_close(resumed.weights, written, atol=0, rtol=0)
@@ -145,7 +144,7 @@ def print_what_is_read_again():
     from evenstep.lib import storage
 
     plain = storage.checksum
-    storage.checksum = lambda path: print("summed", os.path.basename(path)) or plain(path)
+    storage.checksum = lambda path: print("summed", path.name) or plain(path)
 
 
 def test_a_checkpoints_tensors_are_summed_as_they_are_written(tiny, tmp_path):

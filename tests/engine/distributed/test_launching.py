@@ -183,7 +183,7 @@ def print_threads_beside_a_gpu():
 def test_the_process_of_a_gpu_gets_its_share_of_the_cores_to_build_and_probe_with():
     hooks = [
         faults.on_pretend_device(),
-        faults.replace("evenstep.engine.distributed.launching.usable_cores", partial(int, 4)),
+        faults.replace("evenstep.engine.distributed.settings.usable_cores", partial(int, 4)),
     ]
     run = Group(print_threads_beside_a_gpu, hooks=hooks, env={"LOCAL_WORLD_SIZE": 2}).wait().ok()
     assert run.output.split() == ["pretend", "2"]

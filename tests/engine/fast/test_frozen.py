@@ -6,7 +6,7 @@ import transformers
 from accelerate import Accelerator
 
 from evenstep.cli.flags import read_config
-from evenstep.engine.batching.limits import state_bytes
+from evenstep.engine.batching.limits import bytes_of
 from evenstep.engine.data.splits import load_splits
 from evenstep.engine.distributed.launching import Launch
 from evenstep.engine.model.building import build_module, make_task
@@ -31,7 +31,7 @@ def print_bytes(flags):
     with Launch(config) as launch:
         task, backend = make_task(config), launch.backend_for(Accelerator(True, mixed_precision="bf16"))
         module = build_module(task, task.config, backend, *load_splits(task, task.config))
-        print(state_bytes(module, training=True))
+        print(bytes_of(module.parameters(), 2 + 4 + 8))
         for length in (2, 130):
             batch = module.fast_paths.complete(task.collate([{"input_ids": [5] * length}], None))
             with Meter() as meter:

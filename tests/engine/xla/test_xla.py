@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import sys
+from itertools import pairwise
 
 import psutil
 import pytest
@@ -77,7 +78,9 @@ def test_200_steps_of_uneven_text_take_few_compiles_and_checkpoints_move_both_wa
     assert train(tmp_path / "moving", *moving, hooks=[faults.signal_in_step(2)]).status == 143
     large = [*tiny.job("language-model"), "--batch_size", 400, "--max_steps", 1, "--train_data"]
     large.append(write_rows(tmp_path / "large.jsonl", [{"text": "sun rain " * 25}] * 400))
+    padded = [*tiny.job("classifier", 40), "--fast_paths", "false", "--batch_size", 4, "--max_steps", 6]
     jobs = {"long": [*long, "--logging_steps", 1], "moving": moving, "large": large}
+    jobs["padded"] = [*padded, "--logging_steps", 1]
     if "chat" in BUILT_IN:  # a Llama in bf16, whose keys are float32 and whose values are not
         jobs["lora"] = [*tiny.job("lora"), "--mixed_precision", "bf16", "--max_steps", 1]
     runs = on_xla(tmp_path, {name: ["train", *flags] for name, flags in jobs.items()})
@@ -85,6 +88,11 @@ def test_200_steps_of_uneven_text_take_few_compiles_and_checkpoints_move_both_wa
 
     counts = [line["compiles"] for line in runs["long"].steps]
     assert len(counts) == 200 and counts[-1] <= 12 and counts[99] == counts[-1], counts
+    for name, steps in (("long", slice(100, None)), ("padded", slice(2, None))):
+        pairs = pairwise(runs[name].steps[steps])
+        assert {(new["graphs"] - old["graphs"], new["reads"] - old["reads"]) for old, new in pairs} == {
+            (2, 1)
+        }
     tokens, computed = (sum(line[key] for line in runs["long"].steps) for key in ("tokens", "padded_tokens"))
     assert tokens > 0.75 * computed and "examples packed into" in runs["long"].output
     whole = train(tmp_path / "whole", *moving).ok()
@@ -126,12 +134,14 @@ def test_replicas_match_one_cpu_process_and_bf16_keeps_counts_and_weights_in_flo
     assert "bf16 multiplied at the default" in run.output and "model multiplied at the highest" in run.output
 
 
-def test_two_replicas_stay_equal_after_a_skipped_step(tiny, tmp_path):
-    flags = [*tiny.job("language-model"), *SHORT]
-    run = on_xla(tmp_path, {"nan": ["train", *flags]}, replicas=2)["nan"]
+def test_two_replicas_stay_equal_after_skipped_steps_and_adam_forgets_them(tiny, tmp_path):
+    # A Llama, since Adam would blow up the rounding noise that is the gradient of GPT-2's key bias.
+    flags = [*tiny.job("language-model"), "--model", tiny.model("llama"), *SHORT, "--max_steps", 5]
+    flags += ["--optim", "adamw", "--learning_rate", 0.01, "--weight_decay", 0.1]
+    run = on_xla(tmp_path, {"nan13": ["train", *flags]}, replicas=2)["nan13"]
     first, second = re.findall(r"weights ([0-9a-f]{32})", run.output)
-    assert first == second and [line.get("skipped") for line in run.steps] == [None, True, None, None]
-    alone = train(tmp_path / "cpu", *flags, hooks=[faults.nan_in_steps({2})]).ok()
+    assert first == second and [line.get("skipped") for line in run.steps] == [True, None, True, None, None]
+    alone = train(tmp_path / "cpu", *flags, hooks=[faults.nan_in_steps({1, 3})]).ok()
     torch.testing.assert_close(run.weights, alone.weights, atol=1e-5, rtol=0)
 
 

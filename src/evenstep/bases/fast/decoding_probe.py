@@ -58,9 +58,9 @@ def probe_decoding(model: Any, longest: int) -> None:
 
 
 def holds_keys_and_values(cache: Any) -> bool:
-    """In every layer. A recurrent model, such as Mamba, holds a state instead."""
+    """In every layer that the probe has run. A recurrent model, such as Mamba, holds a state instead."""
     layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", ())
-    return bool(layers) and all(getattr(layer, "keys", None) is not None for layer in layers)
+    return all(hasattr(layer, "keys") for layer in layers) and any(one.keys is not None for one in layers)
 
 
 class RecordedDecoder(StaticDecoder):

@@ -86,8 +86,8 @@ def choose_buckets(
         else:
             of_examples = (shape.length for step in steps for shape in step for _ in range(shape.size))
             needs = [buckets.longest, *of_examples]
-        # A shape compiles again to add to earlier gradients, and a padded one when its mask is looked at.
-        graphs_per_bucket = 1 + (max(map(len, steps)) > 1) + (not buckets.sequences)
+        # A shape compiles again to add to earlier gradients, and where only some steps do, as padded ones.
+        graphs_per_bucket = 1 + (max(map(len, steps)) > 1) * (1 if buckets.sequences else 2)
         return replace(
             buckets, lengths=best_lengths(needs, most_buckets or min(5, GRAPHS // graphs_per_bucket))
         )

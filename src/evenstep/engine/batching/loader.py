@@ -231,7 +231,7 @@ class Loader:
             return batch
         own = dict.fromkeys(range(len(batch.ids)), 0.0)
         own |= {m: count for micro in micro_batches for m, count in zip(micro.members, micro.targets)}
-        return replace(batch, counted=np.sum(gather_numbers(self.accelerator, own.values()).tolist(), axis=1))
+        return replace(batch, counted=np.sum(gather_numbers(self.accelerator, own.values()).tolist(), axis=0))
 
     def with_syncs(self, micro_batches: list[MicroBatch]) -> list[MicroBatch]:
         """Mark the backward passes that reduce the gradients as they go, which hides the time for that.

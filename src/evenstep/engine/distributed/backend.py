@@ -120,20 +120,13 @@ class Backend:
         return self.read_all({"": value})[""]
 
     def read_all(self, values: dict[str, Any]) -> dict[str, Any]:
-        """With plain numbers in place of tensors. For all that are float32, the host waits only once."""
+        """With plain numbers in place of tensors. A TPU sends them all in one transfer."""
+        # FSDP's norms may come in shards.
         tensors = {
-            name: self.gathered(value.detach())  # FSDP's norms may come in shards
-            for name, value in values.items()
-            if isinstance(value, Tensor) and value.dtype == torch.float32
-            if value.device.type == self.accelerator.device.type
+            name: self.gathered(one.detach()) for name, one in values.items() if isinstance(one, Tensor)
         }
-        joined = torch.cat([tensor.flatten() for tensor in tensors.values()] or [torch.empty(0)])
         self.run_graph()
-        parts = joined.cpu().split([tensor.numel() for tensor in tensors.values()] or [0])
-        values = values | {name: part.view(tensors[name].shape) for name, part in zip(tensors, parts)}
-        return {
-            name: value.tolist() if isinstance(value, Tensor) else value for name, value in values.items()
-        }
+        return values | {name: one.tolist() for name, one in zip(tensors, torch._to_cpu([*tensors.values()]))}
 
     @contextmanager
     def checking(self, norm: Tensor) -> Iterator[bool]:

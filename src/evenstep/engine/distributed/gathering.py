@@ -39,9 +39,9 @@ def _vector(value: Tensor | float, device: torch.device) -> Tensor:
 
 
 def gather_numbers(accelerator: Accelerator, own: Iterable[float]) -> Tensor:
-    """A row for each number, with a column for each process. Nobody waits for it until it is read."""
+    """A row for each process. Nobody waits for it until it is read."""
     table = torch.tensor([list(own)], dtype=torch.float32)
-    return (accelerator.gather(table.to(accelerator.device)) if accelerator.num_processes > 1 else table).T
+    return accelerator.gather(table.to(accelerator.device)) if accelerator.num_processes > 1 else table
 
 
 def from_everyone(accelerator: Accelerator | None, value: T) -> list[T]:

@@ -16,7 +16,7 @@ from accelerate.utils import InitProcessGroupKwargs, is_torch_xla_available, pat
 from evenstep.config import Config
 from evenstep.engine.distributed.backend import Backend
 from evenstep.engine.distributed.fsdp import Fsdp
-from evenstep.engine.distributed.settings import cuda_settings, dividing_cores
+from evenstep.engine.distributed.settings import cuda_settings, dividing_cores, restoring_transformers
 from evenstep.lib.errors import UserError
 from evenstep.lib.host import keeping_freed_memory
 from evenstep.lib.process import has_peers, is_on, local_processes, set_by_launcher
@@ -52,6 +52,7 @@ class Launch:
         self.to_undo = ExitStack()
         self.divides_cores = self.to_undo.enter_context(dividing_cores())
         self.to_undo.enter_context(cuda_settings(self.config.tf32))
+        self.to_undo.enter_context(restoring_transformers())
         if self.on_cpu:
             self.to_undo.enter_context(keeping_freed_memory())
         return self
@@ -76,9 +77,10 @@ class Launch:
             raise UserError("On a TPU, Accelerate's bf16 rounds the weights too. Use --mixed_precision bf16.")
         config.precision = self.precision if self.on_xla else accelerator.mixed_precision
         if accelerator.distributed_type == DistributedType.XLA:
-            from evenstep.engine.distributed.xla import Xla
+            from evenstep.engine.distributed.xla import Xla, xla_settings
 
-            backend: Backend = Xla(accelerator, config.precision, config.tf32)
+            self.to_undo.enter_context(xla_settings(in_float32=config.precision == "no" and not config.tf32))
+            backend: Backend = Xla(accelerator, config.precision)
         else:
             kind = Fsdp if accelerator.distributed_type == DistributedType.FSDP else Backend
             backend = kind(accelerator, config.precision)

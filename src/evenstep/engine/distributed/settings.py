@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+import transformers
 from accelerate.utils import patch_environment
+from transformers import AttentionInterface
 
 from evenstep.lib.host import usable_cores
 from evenstep.lib.process import local_processes, set_by_launcher
@@ -60,3 +62,15 @@ def cuda_settings(tf32: bool) -> Iterator[None]:
         yield
     finally:
         choose(*before)
+
+
+@contextmanager
+def restoring_transformers() -> Iterator[None]:
+    """Packing replaces its attention, and loading a model hides its progress bars."""
+    attention, shows_bars = AttentionInterface()["sdpa"], transformers.logging.is_progress_bar_enabled()
+    try:
+        yield
+    finally:
+        AttentionInterface.register("sdpa", attention)
+        if shows_bars:
+            transformers.logging.enable_progress_bar()

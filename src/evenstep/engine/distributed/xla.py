@@ -16,8 +16,10 @@ from transformers import AttentionMaskInterface, PreTrainedModel
 from transformers.masking_utils import sdpa_mask
 
 from evenstep.engine.distributed.backend import USUAL_MEMORY, Backend, saved_buffers
+from evenstep.engine.distributed.taking_back import TentativeStep
 from evenstep.lib.errors import UserError
 from evenstep.lib.extensions import DECODING
+from evenstep.lib.layers import remember_ties
 
 
 def attention_in_bf16(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -38,7 +40,23 @@ def unread_mask(*args: Any, attention_mask: Tensor | None = None, **kwargs: Any)
     return sdpa_mask(*args, attention_mask=attention_mask, **kwargs)
 
 
-AttentionMaskInterface.register("sdpa", unread_mask)
+@contextmanager
+def xla_settings(in_float32: bool) -> Iterator[None]:
+    """For the whole process, until the job ends."""
+
+    def choose(precision: str, mask_maker: Callable) -> None:
+        AttentionMaskInterface.register("sdpa", mask_maker)
+        if torch_xla.backends.get_mat_mul_precision() != precision:
+            torch_xla.backends.logger.setLevel(logging.ERROR)  # it takes the first call for a second
+            torch_xla.backends.set_mat_mul_precision(precision)
+
+    before = torch_xla.backends.get_mat_mul_precision(), AttentionMaskInterface()["sdpa"]
+    # By default a TPU rounds float32 to bf16 before each product.
+    choose("highest" if in_float32 else "default", unread_mask)
+    try:
+        yield
+    finally:
+        choose(*before)
 
 
 def run_graph_without_drawing() -> None:
@@ -53,7 +71,7 @@ class Xla(Backend):
     lockstep = True
     _on_host: Any = None
 
-    def __init__(self, accelerator: Accelerator, precision: str, tf32: bool) -> None:
+    def __init__(self, accelerator: Accelerator, precision: str) -> None:
         super().__init__(accelerator, precision)
         if (count := torch_xla.runtime.addressable_device_count()) > 1:
             raise UserError(
@@ -61,11 +79,6 @@ class Xla(Backend):
                 "accelerate launch --config_file accelerate_configs/tpu.yaml, or with notebook_launcher. "
                 "TPU v2 and v3, whose chips have two devices, are not supported."
             )
-        # By default a TPU rounds float32 to bf16 before each product.
-        wanted = "highest" if precision == "no" and not tf32 else "default"
-        if torch_xla.backends.get_mat_mul_precision() != wanted:
-            torch_xla.backends.logger.setLevel(logging.ERROR)  # it takes the first call for a second
-            torch_xla.backends.set_mat_mul_precision(wanted)
 
     def memory(self) -> float:
         try:
@@ -74,12 +87,9 @@ class Xla(Backend):
             return USUAL_MEMORY
 
     def place(self, module: nn.Module) -> None:
-        """Moving to an XLA device unties shared weights, so tie them again."""
-        slots = [(part, name, id(w)) for part in module.modules() for name, w in part._parameters.items()]
+        tie_again = remember_ties(module)
         module.to(self.accelerator.device)
-        moved: dict[int, Any] = {}
-        for part, name, was in slots:
-            part._parameters[name] = moved.setdefault(was, part._parameters[name])
+        tie_again()
         # Of transformers' ways to run a mixture of experts, only this one has fixed shapes and works here.
         for model in (part for part in module.modules() if isinstance(part, PreTrainedModel)):
             model.set_experts_implementation("batched_mm")
@@ -93,9 +103,19 @@ class Xla(Backend):
     def random_state(self) -> Any:
         return xm.get_rng_state()
 
+    @contextmanager
+    def checking(self, norm: Tensor) -> Iterator[bool]:
+        """Waiting for the norm would leave the chip idle while the host traces the optimizer's step."""
+        self.tentative = [TentativeStep(prepared.optimizer) for prepared in self.accelerator._optimizers]
+        yield True
+        for step in self.tentative:
+            step.keep_if(norm.isfinite())
+        # Read one by one from a pending graph, weights of one shape would get each other's gradients.
+        self.run_graph()
+
     def skip_step(self) -> None:
-        # Only `optimizer.step()` clears this. Left set, the next step would have no all-reduce.
-        self.accelerator.gradient_state.is_xla_gradients_synced = False
+        for step in self.tentative:
+            step.take_back_on_host()
 
     def checkpointed(self, run: Callable, *args: Any) -> Any:
         # XLA would optimize torch's recomputation away. Its own needs an input with a gradient.
@@ -107,7 +127,7 @@ class Xla(Backend):
     def evaluating(self, module: Any) -> Iterator[Any]:
         self.broadcast_buffers(module)
         module.fast_paths.run_graph = run_graph_without_drawing
-        yield self.whole(module) if self.why_on_host(module) else module
+        yield self.to_decode_on_host(module) if self.why_on_host(module) else module
 
     def why_on_host(self, module: Any) -> str | None:
         """Decoding whose shapes change would compile for every token."""
@@ -124,8 +144,11 @@ class Xla(Backend):
             torch_xla.sync()
 
     def whole(self, module: Any) -> nn.Module:
+        return self.copy_on_host(module)
+
+    def to_decode_on_host(self, module: Any) -> nn.Module:
         if self._on_host is None:  # in float32, since the host has no autocast
-            self._on_host = module.rebuild(with_companion=bool(self.why_on_host(module))).float()
+            self._on_host = module.rebuild(with_companion=True).float()
         weights = {name: tensor.cpu() for name, tensor in module.model.state_dict().items()}
         self._on_host.model.load_state_dict(weights)
         return self._on_host

@@ -62,7 +62,7 @@ class Monitor:
         values = backend.read_all(values | checks | {EVERYONE: table})
         if failed := [message for message in checks if not values.pop(message)]:
             raise RuntimeError(failed[0])
-        everyone = dict(zip(own, values.pop(EVERYONE)))
+        everyone = dict(zip(own, map(list, zip(*values.pop(EVERYONE)))))
         timing = self.pace.end_step(everyone)
         self.bar.show_step(values["loss"])
         return values, Status(int(max(everyone["signal"])), any(everyone["save"]), timing)
