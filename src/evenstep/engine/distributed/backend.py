@@ -120,13 +120,11 @@ class Backend:
         return self.read_all({"": value})[""]
 
     def read_all(self, values: dict[str, Any]) -> dict[str, Any]:
-        """With plain numbers in place of tensors. A TPU sends them all in one transfer."""
-        # FSDP's norms may come in shards.
-        tensors = {
-            name: self.gathered(one.detach()) for name, one in values.items() if isinstance(one, Tensor)
+        """With plain numbers in place of tensors. FSDP's norms may come in shards."""
+        return {
+            name: self.gathered(one).tolist() if isinstance(one, Tensor) else one
+            for name, one in values.items()
         }
-        self.run_graph()
-        return values | {name: one.tolist() for name, one in zip(tensors, torch._to_cpu([*tensors.values()]))}
 
     @contextmanager
     def checking(self, norm: Tensor) -> Iterator[bool]:

@@ -100,6 +100,10 @@ class Xla(Backend):
     def run_graph(self) -> None:
         torch_xla.sync()  # otherwise the graph grows with the step, and each step's is new
 
+    def read_all(self, values: dict[str, Any]) -> dict[str, Any]:
+        self.run_graph()
+        return super().read_all(xm._maybe_convert_to_cpu(values))  # in one transfer, as `xm.save` does
+
     def random_state(self) -> Any:
         return xm.get_rng_state()
 
