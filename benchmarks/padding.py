@@ -24,6 +24,7 @@ from torch_xla.debug import metrics
 import train
 from benchmarks.workloads import WORKLOADS
 from evenstep.engine.batching import limits
+from evenstep.engine.model.module import TaskModule
 
 STEPS = 200
 JOBS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -49,7 +50,11 @@ def measure(data: Path, name: str, flags: dict[str, Any], folder: Path) -> str:
     weights, fit = limits.count_weights(whole), limits.tokens_that_fit
     with (
         mock.patch.object(limits, "count_weights", lambda model: weights),
-        mock.patch.object(limits, "tokens_that_fit", lambda model, *rest: fit(whole, *rest)),
+        mock.patch.object(
+            limits,
+            "tokens_that_fit",
+            lambda module, *rest: fit(TaskModule(module.task, whole, module.build_again), *rest),
+        ),
     ):
         train.run(**flags, max_steps=STEPS, logging_steps=1, eval_share=0, output_dir=folder / "run")
     steps = [json.loads(line) for line in (folder / "run/log.jsonl").read_text().splitlines()]

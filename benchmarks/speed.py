@@ -39,6 +39,7 @@ def command_of(contender: str, workload: Workload, folder: Path, output: str) ->
 def run(contender: str, workload: Workload, folder: Path) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as output:
         environment = os.environ | {"PYTHONUNBUFFERED": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        environment.pop("USE_HUB_KERNELS", None)  # evenstep sets it on import, and will again for itself
         environment |= KEEP_FREED_MEMORY if " + " in contender else {}
         began, result, printed = time.perf_counter(), {}, ""
         command = [sys.executable, str(HERE / "with_peak_memory.py")]

@@ -306,7 +306,9 @@ class HardwareFlags:
     balance: Literal["even", "speed"] = option(
         "even", "speed gives a faster process more of each step.", affects="speed", in_eval=False
     )
-    fast_paths: bool = option(True, "Skip padding and unused outputs, where that is exact.", affects="speed")
+    fast_paths: bool = option(
+        True, "Skip padding and unused outputs, and decode on a TPU, where that is exact.", affects="speed"
+    )
     torch_compile: bool = option(
         False, "Compile the model, and pad to a few fixed shapes.", affects="speed", in_eval=False
     )

@@ -2,6 +2,7 @@
 
 import re
 import signal
+import sys
 import time
 
 import pytest
@@ -10,7 +11,7 @@ from evenstep.engine.run_folder.checkpoints import verified
 from evenstep.lib.storage import saved_steps
 from tests.support import faults
 from tests.support.jobs import EXACT, assert_identical_weights, assert_same_run, edit, line_job, write_rows
-from tests.support.launch import read_lines, start, train, wait_until
+from tests.support.launch import finish, popen, read_lines, start, train, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -192,3 +193,31 @@ def test_a_mistake_is_reported_once_by_several_processes(tiny, tmp_path):
     run = train(tmp_path / "run", *tiny.job("classifier"), "--eval_data", held, processes=3)
     run.refused("mauve", "line 2", "`blue`, `green` and `red`")
     assert not run.folder.exists()
+
+
+POOL = """
+import multiprocessing, os, signal, time
+from concurrent.futures import ProcessPoolExecutor
+from evenstep.lib import signals
+
+def chip(rank):
+    signal.signal(signal.SIGTERM, signals.relay)
+    signals.requests.append(signals.StopRequest())
+    time.sleep(1)
+    os.kill(os.getpid(), signal.SIGTERM)  # with both alive, it only asks them to save
+    print("noted", signals.requests[0].signal, flush=True)
+    time.sleep(1 if rank else 600)
+    os._exit(2)
+
+if __name__ == "__main__":
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(chip, range(2)))
+"""
+
+
+def test_a_tpus_worker_that_waits_for_a_dead_one_lets_the_launcher_end_it(tmp_path):
+    (tmp_path / "pool.py").write_text(POOL)
+    run = finish(
+        popen(sys.executable, tmp_path / "pool.py", env={"PJRT_LOCAL_PROCESS_COUNT": "2"}), timeout=60
+    )
+    assert run.output.count("noted 15") == 2 and "BrokenProcessPool" in run.output

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from evenstep.lib import abridging
 from evenstep.lib.extensions import DECODING, Conditions
 from tests.support.encoding import encoded
 from tests.support.jobs import write_rows
@@ -52,6 +53,16 @@ def test_the_text_is_the_models_own(load, name, kind, flags):
     assert len({line["prediction"] for line in own}) > 3
     assert outcome(task, model, examples) is None
     assert texts(task, model, examples, 40) == own
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "depth"), [("chat", "llama", "num_hidden_layers"), ("seq2seq", "bart", "decoder_layers")]
+)
+def test_the_probe_passes_on_a_large_model_whose_layers_it_skips(load, monkeypatch, name, kind, depth):
+    task, model, examples = load(name, kind, **{depth: 4})
+    monkeypatch.setattr(abridging, "LARGE", 0)
+    with abridging.abridged(model):
+        assert abridging.repeated_layers(model) and outcome(task, model, examples) is None
 
 
 def test_each_token_is_one_graph_until_all_rows_have_ended(load):

@@ -42,3 +42,11 @@ def test_one_rank_matches_the_cpu(flags, run, device, tmp_path, config):
 def test_two_ranks_match_the_cpu(flags, run, device, tmp_path, config):
     """NCCL with two ranks, as DDP and as FSDP, against the CPU."""
     assert_same_run(launched(config, 2, device, tmp_path / "gpu", *flags), run("cpu", *flags, on="cpu"))
+
+
+def test_fsdp_in_bf16_matches_one_device(flags, run, device, tmp_path):
+    """FSDP in bf16, on two ranks if there are two GPUs, against one device."""
+    # A row at a time, since bf16 rounds each micro-batch's gradient.
+    flags += ["--mixed_precision", "bf16", "--max_micro_batch_size", 1, "--batch_size", 2, "--max_steps", 1]
+    ranks = min(2, max(1, torch.cuda.device_count()))
+    assert_same_run(launched("fsdp", ranks, device, tmp_path / "fsdp", *flags), run("alone", *flags))

@@ -64,8 +64,8 @@ class StaticDecoder:
         # From here on no shape changes. The causal mask hides the places that are still empty.
         self.inputs[self.mask_name] = nn.functional.pad(mask, (0, self.room), value=1)
         for number, filled in enumerate(self.cache.layers):
+            self.cache.layers[number] = FixedLayer(ids.shape[1] + self.room)
             if filled.keys is not None:  # a probe skips layers
-                self.cache.layers[number] = FixedLayer(ids.shape[1] + self.room)
                 self.cache.update(filled.keys, filled.values, number)
         return logits
 

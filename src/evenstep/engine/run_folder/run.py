@@ -100,7 +100,8 @@ class RunFolder:
         optimizers = [part for part in parts.values() if isinstance(part, Optimizer)]
         check_optimizers(self.task, config, module.model, optimizers)
         unpickle(pickle.dumps(take_apart(parts, module)[0]), "The loop's `state`")
-        if held_out:
+        self.decodes = bool(held_out) and self.task.generates
+        if self.decodes:
             refuse_unfit_decoding(module, config, self.backend)
         check_best_metric(self.task, config, lambda: evaluate().metrics)
 
@@ -264,9 +265,7 @@ class RunFolder:
 
     def write_model_before_decoding(self, module: TaskModule, progress: Progress) -> None:
         """Decoding may run out of memory. If an earlier step may be the best, it has already run once."""
-        if not self.task.generates or (
-            self.config.keeps_best and progress.best_step not in (None, progress.step)
-        ):
+        if not self.decodes or (self.config.keeps_best and progress.best_step not in (None, progress.step)):
             return
         is_spoiled = overrides(self.task, "save") and not extensions_of(self.task).saves_without_changes
         whole: Any = self.backend.copy_on_host(module) if is_spoiled else self.backend.whole(module)
