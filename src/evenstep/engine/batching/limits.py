@@ -64,11 +64,9 @@ def free_memory(module: TaskModule, config: Config, backend: Backend, training: 
 
 
 def refuse_unfit_decoding(module: TaskModule, config: Config, backend: Backend) -> None:
-    if (
-        backend.sharded
-        and module.task.generates
-        and (left := free_memory(module, config, backend, False)) < 0
-    ):
+    if not (backend.sharded and module.task.generates):
+        return
+    if (left := free_memory(module, config, backend, training=False)) < 0:
         raise UserError(
             f"To generate, each process holds the whole model, which takes about {-left / 1e9:.3g} GB more "
             "than a device has. Add --max_new_tokens 0, to evaluate the loss alone."
@@ -95,12 +93,9 @@ def token_bytes(model: nn.Module, usage: Usage) -> float:
         values /= 4
     elif usage.recomputes and layers:  # each layer keeps only its input, and one at a time runs again
         values += 1.25 * max(of_layers) - sum(of_layers) * 7 / 8
-    widths = (
-        max(shape_of(weight))
-        for part in (layers if usage.chunks_logits else [model])
-        for weight in matrices(part)
-    )
-    return per_value * values + 4 * 4 * max(widths, default=1) * usage.padding  # the logits, in four copies
+    computed = layers if usage.chunks_logits else [model]
+    widest = max((max(shape_of(weight)) for part in computed for weight in matrices(part)), default=1)
+    return per_value * values + 4 * 4 * widest * usage.padding  # usually the logits, in four copies
 
 
 def values_in(model: nn.Module) -> float:

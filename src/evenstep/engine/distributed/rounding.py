@@ -21,10 +21,9 @@ def rounding_again_in_backward() -> saved_tensors_hooks:
 
 def set_aside(saved: Tensor) -> Callable[[], Tensor]:
     base = saved if saved._base is None else saved._base  # a Linear saves the transpose
-    is_cast = base.grad_fn is not None and base.grad_fn.name() == "ToCopyBackward0"
-    weight = (
-        getattr(base.grad_fn.next_functions[0][0], "variable", None) if base.grad_fn and is_cast else None
-    )
+    node = base.grad_fn
+    source = node.next_functions[0][0] if node and node.name() == "ToCopyBackward0" else None
+    weight = getattr(source, "variable", None)
     if isinstance(weight, nn.Parameter) and weight.stride() == base.stride():
         kind, view = (saved.device, saved.dtype), (saved.size(), saved.stride(), saved.storage_offset())
         return lambda: weight.detach().to(*kind).as_strided(*view)
@@ -46,7 +45,7 @@ def rounded_anyway(layers: Iterable[nn.Module]) -> set[Tensor]:
 
 def gather_in(dtype: torch.dtype, weight: Any) -> None:
     """Round a weight's shards before they are gathered, which halves the traffic."""
-    shard = weight._local_tensor
+    shard, is_trained = weight._local_tensor, weight.requires_grad
 
     def before(mesh: Any, size: Any, stride: Any, module: Any, policy: Any) -> tuple[tuple[Tensor], None]:
         return (shard.to(dtype),), None
@@ -54,11 +53,12 @@ def gather_in(dtype: torch.dtype, weight: Any) -> None:
     def after(
         gathered: tuple[Tensor], metadata: None, held: torch.dtype, *, out: Tensor | None = None
     ) -> Any:
-        if not weight.requires_grad:
+        if not is_trained:
             return gathered[0], []
         # FSDP wants one type for all of a layer's gradients, so a trained weight is widened again.
         whole = gathered[0].to(held) if out is None else out.data.copy_(gathered[0])
         gathered[0].untyped_storage().resize_(0)
         return whole, [whole]
 
+    # FSDP's hooks for a tensor that travels in another form. It looks for them on the shard.
     shard.fsdp_pre_all_gather, shard.fsdp_post_all_gather = before, after

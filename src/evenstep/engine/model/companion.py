@@ -40,7 +40,8 @@ def add_companion(module: TaskModule, config: Config, left_on_task: Sequence[nn.
     if companion is not None and not own.isdisjoint(companion.parameters()):
         raise UserError("The companion shares weights with the model. Return a model of its own, or a copy.")
     parts = (part for part in (companion, *left_on_task) if part is not None)
-    refuse_other_weights([w for part in parts for w in part.parameters() if w not in own], config)
+    if not config.is_sent_weights:  # the main process's are the ones that count
+        refuse_other_weights([w for part in parts for w in part.parameters() if w not in own], config)
     if companion is not None:
         module.companion = companion.eval().requires_grad_(False)
         hold_frozen_in(frozen_type(config.precision), companion, is_sent=config.is_sent_weights)
