@@ -71,3 +71,13 @@ def test_layers_that_differ_in_any_setting_all_run(monkeypatch):
     assert repeats([0.1] * 5) == 0  # it is small
     monkeypatch.setattr(abridging, "LARGE", 0)
     assert (repeats([0.1] * 5), repeats([0.1, 0.2, 0.3, 0.1, 0.1])) == (3, 1)
+
+
+def test_a_model_that_is_large_only_with_its_teacher_keeps_its_dropout_keyed(tiny, tmp_path):
+    for part in (model := MODELS["GPT-2"](), make_tokenizer()):
+        part.save_pretrained(tmp_path / "model")
+    large = faults.replace(
+        "evenstep.lib.abridging.LARGE", 1 + sum(map(torch.numel, model.transformer.h.parameters()))
+    )
+    flags = [*tiny.job("distillation"), "--model", tmp_path / "model", *DROPPING, "--max_steps", 1]
+    assert "keyed by example" in train(tmp_path / "run", *flags, hooks=[large]).ok().output

@@ -23,7 +23,9 @@ def planned(median, longest, batch_size, *, training=True, dependence=None, **se
     lengths = [min(longest, 2 + int(median * rng.lognormvariate(0, 0.7))) for _ in range(6400)]
     examples = Examples([{}] * len(lengths), np.array([[n, size, 1, 0, 1] for n, size in enumerate(lengths)]))
     config, split = Config(batch_size=batch_size), SimpleNamespace(examples=examples)
-    module = SimpleNamespace(dependence={training: dependence or Dependence()})
+    module = SimpleNamespace(
+        dependence={training: dependence or Dependence()}, task=SimpleNamespace(generates=False)
+    )
     planner = Planner(**{"overhead": 400, "max_tokens": 16384} | settings)
     planner.buckets = make_buckets(planner, module, config, split, longest, training)
     batches = list(itertools.islice(global_batches(examples, config, 10_000), 200))

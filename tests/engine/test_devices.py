@@ -5,6 +5,7 @@ import re
 from collections import Counter
 
 import pytest
+import torch
 
 from tests.support import faults
 from tests.support.jobs import DROPPING, JOBS, assert_same_predictions, assert_same_run, write_rows
@@ -58,3 +59,17 @@ def test_torchtpus_device_type_gets_fixed_shapes(tiny, tmp_path):
     run = train(tmp_path / "tpu", *flags, hooks=[faults.on_pretend_device("tpu")])
     assert_same_run(run, train(tmp_path / "cpu", *flags).ok())
     assert "micro-batches of a fixed shape" in run.output
+
+
+def weigh_unequally():
+    faults.around_loss(
+        lambda losses, size, step: {
+            name: loss * (1 + torch.arange(size).to(loss)) for name, loss in losses.items()
+        }
+    )
+
+
+def test_a_check_that_a_tpu_leaves_unread_stops_the_run_at_the_end_of_the_step(tiny, tmp_path):
+    hooks = [faults.on_pretend_device("tpu"), weigh_unequally]
+    run = train(tmp_path, *tiny.job("language-model"), *SHORT, hooks=hooks)
+    assert run.status == 1 and "weights all tokens alike" in run.output and not run.steps

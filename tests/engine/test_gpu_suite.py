@@ -51,4 +51,4 @@ def test_it_passes_on_the_cpu_and_ends_with_its_table():
     )
     table = shell(*MAKE, "ON=cpu", one_job, env={"OMP_NUM_THREADS": "1"}).ok().output.split("|---|---|\n")[1]
     rows = [line for line in table.splitlines() if line.startswith("|")]
-    assert len(rows) == 13 and all("passed" in row for row in rows) and "a toy GPT-2" in table
+    assert len(rows) == 14 and all("passed" in row for row in rows) and "a toy GPT-2" in table

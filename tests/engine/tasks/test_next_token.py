@@ -33,18 +33,17 @@ def test_the_built_in_language_models_get_the_chunked_head(tiny, name):
     assert task.loss(task.forward(model, batch), batch).shape == (1,)
 
 
-def test_in_a_fixed_shape_dummy_examples_have_no_targets_and_unequal_weights_are_refused_a_pass_later(tiny):
+def test_in_a_fixed_shape_dummy_examples_have_no_targets_and_unequal_weights_are_noted(tiny):
     task = make_task(read_config("train", map(str, tiny.job("language-model"))))
     model = sped_up(task, on_cpu=False, fixed_shapes=True)
     examples = [{"input_ids": ids} for ids in ([7, 8, 9, 10], [9, 7], [9, 7])]
     batch = task.fast_paths.complete(task.collate(examples, 8), Shape(3, 8, (1, 16)), real=2)
     assert batch["packed"]["take"].shape == (1, 16) and batch["predicting"].shape == (16,)
-    for weights in ([2.0, 2.0, 0.0], [2.0, 1.0, 0.0]):
+    for weights, are_alike in (([2.0, 1.0, 0.0], False), ([2.0, 2.0, 0.0], True)):
         losses = task.loss(task.forward(model, batch), batch)
         (losses * torch.tensor(weights)).sum().backward()
         assert (losses > 0).tolist() == [True, True, False]
-    with pytest.raises(RuntimeError, match="--fast_paths false"):
-        task.forward(model, batch)
+        assert [bool(check) for check in task.fast_paths.unread_checks().values()] == [are_alike]
 
 
 class RareToken(LanguageModel):

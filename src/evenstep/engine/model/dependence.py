@@ -6,7 +6,6 @@ They include the longest, so the probe reaches every length at which the model m
 from dataclasses import replace
 
 import numpy as np
-from torch import nn
 
 from evenstep.config import Config
 from evenstep.engine.data.examples import Examples
@@ -63,7 +62,7 @@ def find_dependence(
             one.other, one.unkeyed = f"something unknown, since the probe raised {raised(error)}", True
     rewritten = [name for name, weight in module.named_parameters() if weight._version != versions.get(name)]
     for one in found.values():
-        extend_to_skipped_layers(one.layout, module.model)
+        extend_to_skipped_layers(one.layout, module)
         if rewritten:
             one.other = f"the forward pass, which rewrites {rewritten[-1]}"
         elif one.other == NOT_REPEATABLE:
@@ -76,11 +75,11 @@ def find_dependence(
     return found
 
 
-def extend_to_skipped_layers(layout: Layout, model: nn.Module) -> None:
+def extend_to_skipped_layers(layout: Layout, module: TaskModule) -> None:
     """They draw as the first of their kind does."""
-    names = {part: name for name, part in model.named_modules(prefix="model")}
+    names = {part: name for name, part in module.named_modules()}
     probed = list(layout.axes.items())
-    for layer, first in repeated_layers(model).items() if probed else ():
+    for layer, first in repeated_layers(module).items() if probed else ():
         for site, axis in probed:
             if f"{site.module}.".startswith(f"{names[first]}."):
                 layout.axes[site._replace(module=site.module.replace(names[first], names[layer], 1))] = axis
