@@ -97,7 +97,7 @@ def test_one_all_reduce_a_step_and_no_host_sync_per_micro_batch(tiny, tmp_path):
     run = train(tmp_path, *flags, processes=2, hooks=[faults.print_syncs()]).ok()
     counts = [tuple(map(int, found)) for found in re.findall(r"syncs (\d+) (\d+) (\d+)", run.output)]
     assert {micro_batches for micro_batches, _, _ in counts} == {4, 1}
-    # The norm, to decide and to log; the loss, the processes' signals and timings, and a DatasetTask's counts of targets.
+    # The norm, to decide and to log; the loss; signals and timings; a DatasetTask's counts of targets.
     assert {(reads, reduces) for _, reads, reduces in counts} == {(5, 1)}
 
 
