@@ -200,24 +200,30 @@ import multiprocessing, os, signal, time
 from concurrent.futures import ProcessPoolExecutor
 from evenstep.lib import signals
 
+def keep(barrier):
+    global both
+    both = barrier
+
 def chip(rank):
     signal.signal(signal.SIGTERM, signals.relay)
     signals.requests.append(signals.StopRequest())
+    both.wait()
+    signals.end_with_peers()
+    signal.raise_signal(signal.SIGTERM)  # with both alive, it only asks them to save
+    os.write(1, f"noted {signals.requests[0].signal}\\n".encode())  # print's pieces could interleave
     time.sleep(1)
-    os.kill(os.getpid(), signal.SIGTERM)  # with both alive, it only asks them to save
-    print("noted", signals.requests[0].signal, flush=True)
-    time.sleep(1 if rank else 600)
+    both.wait()
+    time.sleep(0 if rank else 600)
     os._exit(2)
 
 if __name__ == "__main__":
-    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(2, context, keep, [context.Barrier(2)]) as pool:
         list(pool.map(chip, range(2)))
 """
 
 
-def test_a_tpus_worker_that_waits_for_a_dead_one_lets_the_launcher_end_it(tmp_path):
+def test_a_tpus_worker_does_not_wait_for_a_dead_one(tmp_path):
     (tmp_path / "pool.py").write_text(POOL)
-    run = finish(
-        popen(sys.executable, tmp_path / "pool.py", env={"PJRT_LOCAL_PROCESS_COUNT": "2"}), timeout=60
-    )
+    run = finish(popen(sys.executable, tmp_path / "pool.py"), timeout=60)
     assert run.output.count("noted 15") == 2 and "BrokenProcessPool" in run.output

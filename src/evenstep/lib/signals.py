@@ -143,20 +143,32 @@ def restoring_signals() -> Iterator[Callable[[], None]]:
 
 
 def relay(number: int, frame: object) -> None:
-    if has_lost_a_peer():  # so the pool is ending this process, which waits for that one
-        os._exit(128 + number)
     try:
         requests[-1].note(number, frame)
     except (IndexError, KeyboardInterrupt):  # no loop is running, or it is not to be waited for
         os._exit(128 + number)
 
 
-def has_lost_a_peer() -> bool:
-    own, alive = psutil.Process(), 0
-    for sibling in psutil.Process(own.ppid()).children():
+def end_with_peers() -> None:
+    """For a pool's worker, which would wait for ever for a dead one.
+
+    The pool's SIGTERM only asks it to save, and may never come: a pool can miss its last worker's death.
+    """
+    own = psutil.Process()
+
+    def is_at_work(process: psutil.Process) -> bool:
         with suppress(psutil.Error):
-            alive += sibling.cmdline()[-1:] == own.cmdline()[-1:]  # --multiprocessing-fork
-    return alive < int(os.environ.get("PJRT_LOCAL_PROCESS_COUNT", 1))
+            return process.cmdline()[-1:] == own.cmdline()[-1:]  # --multiprocessing-fork; a zombie has none
+        return False
+
+    def watch(peers: list[psutil.Process]) -> None:
+        while all(map(is_at_work, peers)):
+            time.sleep(0.5)
+        if threading.main_thread().is_alive():  # otherwise the pool is shutting down in good order
+            os._exit(1)
+
+    peers = list(filter(is_at_work, psutil.Process(own.ppid()).children()))
+    threading.Thread(target=watch, args=[peers], daemon=True).start()
 
 
 def in_main_thread() -> bool:
@@ -167,3 +179,4 @@ def in_main_thread() -> bool:
 if multiprocessing.parent_process() and "torch_xla._internal.pjrt" in sys.modules and in_main_thread():
     for stop in heeded():
         signal.signal(stop, relay)
+    end_with_peers()
