@@ -13,22 +13,21 @@ INTRODUCTION = """# Flags
 
 A YAML file given with `--config` takes the same words as keys. A flag wins over the file, and the file over
 what a run folder remembers. A switch takes no value, or `true` or `false`. A list takes spaces or commas.
-[Tasks](tasks.md) lists the values of `--task`, and [Editing](editing.md#a-new-flag) explains "Affects".
+
+`--resume` refuses a new value for a flag that affects *examples* or *training*, or *scores* if those choose
+the best model. It also refuses other *rows* and a shorter *length*. `eval.py --help` lists its own flags.
 """
 
 
 def section(title: str, group: Any) -> str:
     note = "" if group.__doc__.startswith(group.__name__) else f"{group.__doc__}\n\n"
-    lines = [
-        f"## {title}\n\n{note}| Flag | Default | Affects | In `eval.py` | Meaning |\n|---|---|---|---|---|"
-    ]
+    lines = [f"## {title}\n\n{note}| Flag | Default | Affects | Meaning |\n|---|---|---|---|"]
     for flag in fields(group):
         known, kinds = about(flag), (flag.type, *get_args(flag.type))
         choices = [f"`{word}`" for kind in kinds if get_origin(kind) is Literal for word in get_args(kind)]
         meaning = known.help.replace("|", "\\|") + (f" One of {', '.join(choices)}." if choices else "")
         default = "" if flag.default in (None, "") else f"`{str(flag.default).lower()}`"
-        in_eval = "yes" if known.in_eval else ""
-        lines.append(f"| `--{flag.name}` | {default} | {known.affects} | {in_eval} | {meaning} |")
+        lines.append(f"| `--{flag.name}` | {default} | {known.affects} | {meaning} |")
     return "\n".join(lines) + "\n"
 
 

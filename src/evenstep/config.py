@@ -80,7 +80,7 @@ class JobFlags:
         None, "Names the run in its new folder, the report and the trackers.", affects="output"
     )
     seed: int = option(
-        42, "Of new weights, row order and dropout.", least=0, below=2**32, affects="training", in_eval=True
+        42, "Seeds weights, row order and dropout.", least=0, below=2**32, affects="training", in_eval=True
     )
     from_scratch: bool = option(
         False, "Take the model's architecture and tokenizer, but not its weights.", affects="training"
@@ -296,7 +296,7 @@ class HardwareFlags:
     mixed_precision: Literal["no", "bf16", "fp16"] | None = option(
         None, "Compute in 16 bits over float32 weights. Unset: what the launcher says.", affects="speed"
     )
-    tf32: bool = option(False, "Let NVIDIA GPUs multiply float32 in TF32.", affects="speed")
+    tf32: bool = option(False, "Let GPUs and TPUs round float32 products.", affects="speed")
     max_micro_batch_size: int | None = option(
         None, "Most examples in one forward pass.", least=1, affects="speed"
     )
