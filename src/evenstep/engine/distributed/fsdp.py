@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
-from accelerate.utils import AutocastKwargs
+from accelerate.utils import AutocastKwargs, compare_versions
 from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
@@ -29,6 +29,8 @@ class Fsdp(Backend):
         plugin.mixed_precision_policy = MixedPrecisionPolicy()  # rounding.py takes its place
         # Accelerate's checkpointing would recompute with other dropout masks: see `recompute_activations`.
         plugin.activation_checkpointing = False
+        if compare_versions("accelerate", "<", "1.16"):  # it fails to send a buffer, such as BatchNorm's
+            plugin.cpu_ram_efficient_loading = False
         self.is_sent_weights = plugin.cpu_ram_efficient_loading and not accelerator.is_main_process
         self.reshards = bool(plugin.reshard_after_forward)
         self.offloads = isinstance(plugin.cpu_offload, CPUOffloadPolicy)
