@@ -41,13 +41,15 @@ class Summed:
 
     def cast(self, target: Tensor) -> Tensor:
         """What a script does with `.long()` or `.float()` in its loop."""
-        is_soft = isinstance(self.terms, nn.CrossEntropyLoss) and target.is_floating_point() and target.ndim
+        is_soft = target.is_floating_point() and target.ndim and isinstance(self.terms, nn.CrossEntropyLoss)
         has_numbers = (self.of_classes and not is_soft) or isinstance(self.terms, nn.MultiLabelMarginLoss)
         return target.long() if has_numbers else target.float()
 
     def count(self, target: Tensor) -> float:
         """For one example's target."""
         criterion = self.on_host
+        if self.of_classes and not target.ndim and criterion.weight is None:  # the usual case, made quick
+            return target.item() != getattr(criterion, "ignore_index", None)
         if criterion.reduction == "batchmean" or isinstance(criterion, nn.MultiMarginLoss):
             return 1
         if isinstance(criterion, ELEMENTWISE):

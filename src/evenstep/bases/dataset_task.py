@@ -1,5 +1,7 @@
 """The parts of a PyTorch script as a task: its Datasets, its model and its criterion."""
 
+import math
+import time
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
@@ -26,6 +28,7 @@ from evenstep.task import Batch, Data, Example, Prediction, Task
 OF_THE_ENGINE = {"eval_share", "max_train_samples", "max_eval_samples"}
 OF_FILES = {flag.name for group in (DataFlags, ReadingFlags) for flag in fields(group)} - OF_THE_ENGINE
 ITEMS_COMPARED = 8
+QUICK = 2e-4  # seconds for an item. It decides only which process fetches it.
 MOST_VALUES = 1000  # of one prediction. A larger one, such as a mask, is scored but not written.
 
 
@@ -73,6 +76,25 @@ class DatasetTask(Task):
         return DatasetExtensions(self)
 
     @cached_property
+    def _fetching(self) -> tuple[bool, bool]:
+        """Whether a few items are the same with any seed, and whether they are quick to fetch."""
+        if (type(self).load, type(self).collate) != (DatasetTask.load, DatasetTask.collate):
+            return False, False
+        roles = (role for role, dataset in self.by_role.items() if dataset is not None and len(dataset))
+        rows, digests, seconds = [row for role in roles for row in self._some_rows(role)], set(), math.inf
+        for seed in range(2):
+            seed_host([seed])
+            began = time.perf_counter()
+            items = list(map(self._fetch, rows))
+            seconds = min(seconds, (time.perf_counter() - began) / len(rows))
+            digests.add(digest(items))
+        return len(digests) == 1, seconds < QUICK
+
+    def _some_rows(self, role: str) -> list[Row]:
+        size = len(self.by_role[role])
+        return [{"role": role, "item": item} for item in range(0, size, -(-size // ITEMS_COMPARED))]
+
+    @cached_property
     def summed(self) -> Summed | None:
         """None for a task with a `loss` of its own, in which each item counts once."""
         if type(self).loss is not DatasetTask.loss and not is_matched(self.criterion):
@@ -110,13 +132,12 @@ class DatasetTask(Task):
                 f"`datasets` returned no items for the role `{source.role}`. --{source.role}_data does "
                 f"nothing, unless it reads self.config.{source.role}_data."
             )
-        mark = self.fingerprint(role, size)
+        mark = self.fingerprint(role)
         return ({"role": role, "item": item, "of": mark} for item in range(size))
 
-    def fingerprint(self, role: str, size: int) -> str:
+    def fingerprint(self, role: str) -> str:
         """A digest of a few targets, to notice other data on another process or at a resume."""
-        rows = [{"role": role, "item": item} for item in range(0, size, -(-size // ITEMS_COMPARED))]
-        first, again = ([self.load(row, None) for row in rows] for _ in range(2))
+        first, again = ([self.load(row, None) for row in self._some_rows(role)] for _ in range(2))
         if digest(first) != digest(again):
             if self.own_randomness or not self.config.rules.strict:
                 return ""
@@ -139,10 +160,12 @@ class DatasetTask(Task):
         return Example(data, length, targets=int(row["role"] in self._labelled))
 
     def load(self, data: Data, rng: np.random.Generator | None) -> Data:
-        is_labelled = data["role"] in self._labelled
         # Transforms draw from the global generators: differently in each epoch, but alike in evaluation.
         seed_host(rng.integers(2**32, size=4).tolist() if rng else [self.config.seed, data["item"]])
-        item = self.by_role[data["role"]][data["item"]]
+        return self._fetch(data)
+
+    def _fetch(self, data: Data) -> Data:
+        item, is_labelled = self.by_role[data["role"]][data["item"]], data["role"] in self._labelled
         if not is_labelled and lacks_target(item):
             return {"inputs": item[0] if isinstance(item, tuple | list) else item, "item": data["item"]}
         if not (is_labelled and isinstance(item, tuple | list) and len(item) == 2):
@@ -237,8 +260,9 @@ class DatasetExtensions(Extensions):
     def eval_sample(self) -> str | None:  # type: ignore[override]
         return None if self.task.by_role["eval"] is None else self.task.sample
 
-    def count_targets(self, loaded: Data) -> float:
-        return self.task.count_targets(loaded)
+    unseeded_load = property(lambda self: self.task._fetch if self.task._fetching[0] else None)
+    loads_quickly = property(lambda self: self.task._fetching[1])
+    count_targets = property(lambda self: self.task.count_targets)
 
     def has_targets(self, batch: Batch) -> bool:
         """A task's own `collate` may call them otherwise."""

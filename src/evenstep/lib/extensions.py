@@ -99,6 +99,10 @@ class Extensions:
     """In characters. A longer row is refused before `encode` runs out of memory on it."""
     seeds_its_loading = False
     """Whether `load` seeds the global generators for each example, so that the engine needn't."""
+    unseeded_load: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+    """`load` without that seeding, for as long as it is seen to draw nothing. `collate` must not draw."""
+    loads_quickly = False
+    """Whether `load` takes less time than a loader worker would cost."""
     numbers_its_rows = False
     """Whether a row is only an `item`, which predictions.csv then lists in place of the file's columns."""
     target_name = "target"

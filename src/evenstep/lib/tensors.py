@@ -40,7 +40,10 @@ def outline(value: Any) -> str:
 
 def seed_host(key: Sequence[int]) -> None:
     """For code that draws from the global generators. `set_seed` would also touch the device."""
-    seed = int(np.random.SeedSequence(key).generate_state(1)[0])
+    set_host_seed(int(np.random.SeedSequence(key).generate_state(1)[0]))
+
+
+def set_host_seed(seed: int) -> None:
     np.random.seed(seed)
     random.seed(seed)
     torch.default_generator.manual_seed(seed)

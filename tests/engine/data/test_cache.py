@@ -56,7 +56,7 @@ def test_one_process_encodes_and_a_second_run_reuses_it_until_something_changes(
 def test_a_slice_of_a_tensor_is_stored_without_the_rest():
     whole = torch.randn(500, 300)
     stored = cached(None, lambda summary: (({"x": [row], "column": whole[:2, 0]}, ()) for row in whole))
-    assert stored.values.nbytes < 2 * whole.nbytes
+    assert stored.values.column.nbytes < 2 * whole.nbytes
     assert torch.equal(stored[7]["x"][0], whole[7]) and torch.equal(stored[7]["column"], whole[:2, 0])
 
 

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from evenstep.cli.task_classes import task_class
 from evenstep.config import Config
-from evenstep.engine.data.cache import pickled
+from evenstep.engine.batching.parcels import Parcel
 from evenstep.engine.randomness.generators import HostState
 from evenstep.lib.errors import UserError
 from evenstep.lib.extensions import FastPaths, extensions_of, overrides
@@ -68,7 +68,7 @@ class MicroBatch(NamedTuple):
 
     @property
     def is_real(self) -> Tensor:
-        return torch.tensor([float(number >= 0) for number in self.ids])
+        return torch.from_numpy(np.array(self.ids) >= 0).float()
 
 
 @dataclass
@@ -80,13 +80,14 @@ class Collator(Dataset):
     task_name: str
     """The value of --task."""
     native_dropout: bool = False
+    seen_to_draw: bool = False
 
     def ahead(self, plans: Iterable[list[MicroBatch]], workers: int, pin: bool, timeout: int) -> Generator:
         loader = DataLoader(
             self,
             sampler=plans,
             batch_size=None,
-            collate_fn=ByValue if workers else copy.copy,  # the default would turn arrays into tensors
+            collate_fn=Parcel if workers else copy.copy,  # the default would turn arrays into tensors
             num_workers=workers,
             pin_memory=pin,
             worker_init_fn=obey_only_parent,
@@ -121,14 +122,25 @@ class Collator(Dataset):
         except StopIteration as error:
             raise RuntimeError("The task raised StopIteration, which is not the end of the data.") from error
 
-    def collate(self, micro: MicroBatch, examples: list[Planned], shape: Shape | None) -> MicroBatch:
-        extensions, loads = extensions_of(self.task), overrides(self.task, "load")
-        seeds_each = loads and not (self.native_dropout or extensions.seeds_its_loading)
-        loaded: list[Data] = []
+    def load(self, examples: list[Planned]) -> list[Data]:
+        """Seeding can take longer than loading, so it is left out while a task's loading draws nothing."""
+        fetch = extensions_of(self.task).unseeded_load
+        if fetch and not self.seen_to_draw:
+            host = HostState()
+            fetched = [fetch(data) for data, _, _ in examples]
+            self.seen_to_draw = host.has_changed()
+            if not self.seen_to_draw:
+                return fetched
+        loads, loaded = overrides(self.task, "load"), list[Data]()
+        seeds_each = loads and not (self.native_dropout or extensions_of(self.task).seeds_its_loading)
         for data, key, training in examples:
             if seeds_each or not loaded:  # for code that draws from the global generators
                 seed_host(key)
             loaded.append(self.task.load(data, np.random.default_rng(key) if loads and training else None))
+        return loaded
+
+    def collate(self, micro: MicroBatch, examples: list[Planned], shape: Shape | None) -> MicroBatch:
+        extensions, loaded = extensions_of(self.task), self.load(examples)
         if extensions.count_targets:
             micro = micro._replace(targets=list(map(extensions.count_targets, loaded)))
         if overrides(self.task, "loss_counts"):
@@ -149,26 +161,13 @@ def unpickle_collator(name: str | None, fields: bytes) -> Collator:
     return Collator(**pickle.loads(fields))
 
 
-class ByValue:
-    """Leaves a worker as bytes, and arrives as its content.
-
-    torch would send each tensor through shared memory, and run out of that or of file descriptors.
-    """
-
-    def __init__(self, content: Any) -> None:
-        self.pickled = pickled(content)
-
-    def __reduce__(self) -> tuple:
-        return pickle.loads, (self.pickled,)
-
-
 def choose_workers(task: Task, config: Config, accelerator: Accelerator) -> int:
     if config.dataloader_num_workers is not None:
         return config.dataloader_num_workers
     if sys.platform != "linux":  # elsewhere a worker is a new process, and imports everything again
         return 0
     if accelerator.device.type == "cpu":  # the cores are busy, so only decoding is worth a worker
-        return int(overrides(task, "load"))
+        return int(overrides(task, "load") and not extensions_of(task).loads_quickly)
     return max(0, min(4, usable_cores() // local_processes(accelerator.num_processes) - 1))
 
 

@@ -101,13 +101,16 @@ class LocalBatch:
                 self.restore_buffers()
             self.micro_batches = self.loader.split_again(self.global_batch, self.micro_batches)
 
+    def seed(self, *key: int) -> None:
+        seed_from([self.loader.config.seed, *key], self.loader.backend.seed_device)
+
     def seeded_micro_batches(self) -> Iterator[MicroBatch]:
         """The global generators follow from --seed and the step, so a checkpoint needn't store them."""
         config = self.loader.config
-        seed_from(config.seed, self.step, self.loader.accelerator.process_index)
+        self.seed(self.step, self.loader.accelerator.process_index)
         for micro in self.micro_batches:
             if config.virtual_devices:  # each starts as if it had a real device to itself
-                seed_from(config.seed, self.step, micro.virtual_device)
+                self.seed(self.step, micro.virtual_device)
                 self.restore_buffers()
             yield micro
 
@@ -121,7 +124,7 @@ class LocalBatch:
         # Any other draw is exact only in a micro-batch that is the same on any hardware, with its own seed.
         is_fixed = loader.planner.virtual_devices or not (loader.training or len(micro.members) > 1)
         if is_fixed and not loader.training:
-            seed_from(config.seed, 0, micro.ids[0] + 1, 0)
+            self.seed(0, micro.ids[0] + 1, 0)
         draws = bool(loader.dependence.layout.axes)
         keys = keys_for(config.seed, self.step if loader.training else None, micro.ids) if draws else None
         with loader.keying.micro_batch(keys):
@@ -144,7 +147,7 @@ class LocalBatch:
             all_reduce_gradients(model)
         if config.virtual_devices:  # device 0's BatchNorm statistics are kept, and the main process has them
             self.loader.backend.broadcast_buffers(self.loader.module)
-        seed_from(config.seed, self.step)
+        self.seed(self.step)
 
     def skip(self) -> None:
         """After a step whose gradient wasn't finite."""
@@ -264,8 +267,9 @@ class Loader:
         seed, lengths, planned = self.config.seed, batch.examples.lengths, []
         for part in parts:
             chosen = part.members or [int(lengths.argmin())]
-            keys = [[seed, batch.epoch or 0, int(number)] for number in batch.ids[chosen]]
-            examples = [(batch.examples.data[index], key, self.training) for index, key in zip(chosen, keys)]
+            keys = [[seed, batch.epoch or 0, number] for number in batch.ids[chosen].tolist()]
+            data = batch.examples.take(np.array(chosen)).data
+            examples = [(one, key, self.training) for one, key in zip(data, keys)]
             ids = batch.ids[part.members].tolist() + [-1] * (part.size - len(part.members))
             tokens = part.shape.tokens if part.shape else self.planner.tokens(lengths[chosen].tolist())
             planned.append(MicroBatch((examples, part.shape), ids, part.members, tokens))

@@ -38,11 +38,27 @@ Entry = tuple[Any, tuple[int, ...]]
 """A value to store, and some numbers about it that can be read without unpickling it."""
 
 
+class Pickles:
+    """Reads a column's bytes where they lie. Arrow's own indexing takes longer than the unpickling."""
+
+    def __init__(self, column: pa.ChunkedArray) -> None:
+        self.column = column
+        buffers = (chunk.buffers() for chunk in column.chunks)
+        self.chunks = [(memoryview(starts).cast("q"), memoryview(data)) for _, starts, data in buffers]
+
+    def __reduce__(self) -> tuple:
+        return Pickles, (self.column,)
+
+    def load(self, place: int) -> Any:
+        (starts, data), index = self.chunks[place // CHUNK], place % CHUNK
+        return pickle.loads(data[starts[index] : starts[index + 1]])
+
+
 @dataclass(frozen=True)
 class Stored(Sequence):
     """A list of Python values that stays on disk. Pickled one by one, so no type is guessed or changed."""
 
-    values: pa.ChunkedArray
+    values: Pickles
     numbers: np.ndarray
     order: np.ndarray
     summary: dict[str, Any] = field(default_factory=dict)
@@ -53,10 +69,10 @@ class Stored(Sequence):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice | np.ndarray):
             return replace(self, order=self.order[index])
-        return pickle.loads(self.values[int(self.order[index])].as_py())
+        return self.values.load(int(self.order[index]))
 
     def __iter__(self) -> Iterator[Any]:
-        return (pickle.loads(self.values[place].as_py()) for place in self.order.tolist())
+        return map(self.values.load, self.order.tolist())
 
 
 def cache_folder() -> Path:
@@ -149,7 +165,7 @@ def read_entries(path: Path) -> Stored:
     numbers = [chunk.flatten().to_numpy().reshape(len(chunk), -1) for chunk in table["numbers"].chunks]
     joined = np.concatenate(numbers) if numbers else np.empty((0, 0), np.int32)
     weakref.finalize(joined, hold(path).close)  # every slice of the entry refers to these numbers
-    return Stored(table["value"], joined, np.arange(len(table)), notes["summary"])
+    return Stored(Pickles(table["value"]), joined, np.arange(len(table)), notes["summary"])
 
 
 def replayed(stored: Stored) -> Stored:

@@ -131,6 +131,11 @@ class Backend:
         """Around `optimizer.step()`, which must have no effect unless the gradient's norm is finite."""
         yield math.isfinite(self.read(norm))
 
+    def seed_device(self, seed: int) -> None:
+        if self.accelerator.device.type != "cpu":
+            module = torch.get_device_module(self.accelerator.device)
+            (getattr(module, "manual_seed_all", None) or module.manual_seed)(seed)  # MPS has only the second
+
     def random_state(self) -> Any:
         """It changes with every draw on the device."""
         return device_state(self.accelerator.device)

@@ -104,6 +104,9 @@ class Xla(Backend):
         self.run_graph()
         return super().read_all(xm._maybe_convert_to_cpu(values))  # in one transfer, as `xm.save` does
 
+    def seed_device(self, seed: int) -> None:
+        xm.set_rng_state(seed)
+
     def random_state(self) -> Any:
         return xm.get_rng_state()
 

@@ -1,19 +1,24 @@
 """The global generators of Python, NumPy, torch and a device."""
 
+import ctypes
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-from accelerate.utils import set_seed
 
-from evenstep.lib.tensors import seed_host
+from evenstep.lib.tensors import seed_host, set_host_seed
+
+SEEDS = np.random.RandomState()  # seeding one takes a tenth of the time of making one
 
 
-def seed_from(*key: int) -> None:
-    set_seed(int(np.random.RandomState(key).randint(2**31)))
+def seed_from(key: Sequence[int], seed_device: Callable[[int], None]) -> None:
+    """As `set_seed`, which takes a millisecond: torch notes a stack trace for each kind of unused device."""
+    SEEDS.seed(key)
+    set_host_seed(seed := int(SEEDS.randint(2**31)))
+    seed_device(seed)
 
 
 def device_state(device: torch.device) -> Any:
@@ -38,8 +43,10 @@ class HostState:
 
 
 def python_and_numpy_state() -> tuple:
-    _, words, *position = np.random.get_state()
-    return random.getstate(), np.asarray(words).tobytes(), position
+    """NumPy's is read where it lies, as 624 words and a position. Its own `state` takes 40 times as long."""
+    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    is_usual = isinstance(bits, np.random.MT19937)
+    return random.getstate(), ctypes.string_at(bits.ctypes.state_address, 625 * 4) if is_usual else bits.state
 
 
 @contextmanager
