@@ -3,10 +3,11 @@
 Every example is scored once, on any number of processes. train.py calls `evaluate` too.
 """
 
-from evenstep.cli.parsing import answer_help
+from evenstep.cli.parsing import answer_help, import_libraries
 
 if __name__ == "__main__":
     answer_help("eval")  # before the slow imports
+    import_libraries()
 
 from collections.abc import Sequence
 from contextlib import closing

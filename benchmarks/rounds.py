@@ -7,11 +7,12 @@ import sys
 from collections.abc import Sequence
 
 SET_ON_IMPORT = ("USE_HUB_KERNELS", "GOMP_SPINCOUNT")  # by evenstep, which will set them again for itself
+LEFT_OUT = (*SET_ON_IMPORT, "PYTHONDONTWRITEBYTECODE")  # pip has compiled the libraries, but not a checkout
 
 
 def environment() -> dict[str, str]:
     """For a contender's process."""
-    users = {name: value for name, value in os.environ.items() if name not in SET_ON_IMPORT}
+    users = {name: value for name, value in os.environ.items() if name not in LEFT_OUT}
     return users | {"PYTHONUNBUFFERED": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 

@@ -9,7 +9,6 @@ evenstep and the fastest peer take turns. Run it with nothing else running.
 
 import argparse
 import json
-import os
 import re
 import statistics
 import subprocess
@@ -21,6 +20,7 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.rounds import environment
 from benchmarks.workloads import WARM_UP, WORKLOADS, Workload, write_inputs
 
 HERE = Path(__file__).parent
@@ -30,22 +30,26 @@ KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**3
 def command_of(contender: str, workload: Workload, folder: Path, output: str) -> list[str]:
     if contender != "evenstep":
         return [str(HERE / "with_trainer.py"), str(folder / "job.json"), contender.split(" + ")[0], output]
-    flags = [word for name, value in workload.flags.items() for word in (f"--{name}", str(value))]
     training = ["--num_train_epochs", "1", "--eval_share", "0", "--logging_steps", "1", "--train_data"]
     script, own = ("train.py", training) if workload.steps else ("eval.py", ["--eval_data"])
-    return [str(HERE.parent / script), *flags, "--output_dir", output, *own, str(folder / "rows.jsonl")]
+    return [
+        str(HERE.parent / script),
+        *workload.words,
+        "--output_dir",
+        output,
+        *own,
+        str(folder / "rows.jsonl"),
+    ]
 
 
 def run(contender: str, workload: Workload, folder: Path) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as output:
-        environment = os.environ | {"PYTHONUNBUFFERED": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-        environment.pop("USE_HUB_KERNELS", None)  # evenstep sets it on import, and will again for itself
-        environment |= KEEP_FREED_MEMORY if " + " in contender else {}
+        variables = environment() | (KEEP_FREED_MEMORY if " + " in contender else {})
         began, result, printed = time.perf_counter(), {}, ""
         command = [sys.executable, str(HERE / "with_peak_memory.py")]
         command += command_of(contender, workload, folder, output)
         with subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=environment
+            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=variables
         ) as process:
             for line in process.stdout or ():
                 printed += line

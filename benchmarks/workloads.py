@@ -31,6 +31,10 @@ class Workload:
 
     rows: int | None = None
 
+    @property
+    def words(self) -> list[str]:
+        return [word for name, value in self.flags.items() for word in (f"--{name}", str(value))]
+
 
 BERT = {"task": "text-classification", "model": "distilbert/distilbert-base-uncased"}
 GPT2 = {"task": "causal-lm", "model": "distilbert/distilgpt2", "max_length": 256}

@@ -2,6 +2,7 @@
 
 import re
 
+import peft
 import pytest
 import torch
 import transformers
@@ -71,6 +72,12 @@ def test_layers_that_differ_in_any_setting_all_run(monkeypatch):
     assert repeats([0.1] * 5) == 0  # it is small
     monkeypatch.setattr(abridging, "LARGE", 0)
     assert (repeats([0.1] * 5), repeats([0.1, 0.2, 0.3, 0.1, 0.1])) == (3, 1)
+
+
+def test_layers_with_adapters_are_alike(monkeypatch):
+    monkeypatch.setattr(abridging, "LARGE", 0)
+    model = peft.get_peft_model(MODELS["one window"](), peft.LoraConfig(target_modules="all-linear"))
+    assert len(abridging.repeated_layers(model)) == LAYERS - 3  # all but the first, the window and the last
 
 
 def test_a_model_that_is_large_only_with_its_teacher_keeps_its_dropout_keyed(tiny, tmp_path):

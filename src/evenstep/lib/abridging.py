@@ -42,7 +42,7 @@ def kind_of(layer: nn.Module, number: int, depth: int) -> str:
         facts += [
             values[number] for values in listed if isinstance(values, list | tuple) and len(values) == depth
         ]
-    return repr(facts)
+    return re.sub(rf"(?<=\w)\.{number}\.(?=[^\W\d])", ".", repr(facts))  # an adapter knows its own path
 
 
 @contextmanager

@@ -1,6 +1,7 @@
-"""The CPU's cores and its memory allocator."""
+"""The CPU's cores, its memory allocator and Python's garbage collector."""
 
 import ctypes
+import gc
 import os
 import platform
 from collections.abc import Iterator
@@ -42,3 +43,14 @@ def return_freed_memory() -> None:
     """For the end of a phase, whose kept memory would otherwise add to the peak of the next."""
     if libc := glibc():
         libc.malloc_trim(0)
+
+
+@contextmanager
+def collecting_rarely() -> Iterator[None]:
+    """For work that makes many small objects. Each collection of garbage may walk all of torch."""
+    usual = gc.get_threshold()
+    gc.set_threshold(100_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)

@@ -61,7 +61,7 @@ def computing_in_float32(model: nn.Module) -> Iterator[None]:
             weight.data = held[weight]
 
     with abridged(model), ExitStack() as hooks:
-        for part in model.modules():
+        for part in model.modules() if held else ():
             hooks.enter_context(part.register_forward_pre_hook(widen))
             hooks.enter_context(part.register_forward_hook(narrow, always_call=True))
         yield

@@ -1,6 +1,5 @@
 """Rows and examples on disk, in `datasets`' cache: made by one process, memory-mapped by all."""
 
-import gc
 import io
 import json
 import logging
@@ -120,27 +119,16 @@ def write_entries(path: Path, make: Callable[[dict[str, Any]], Iterable[Entry]])
     schema = pa.schema({"value": pa.large_binary(), "numbers": pa.list_(pa.int32())})
     summary: dict[str, Any] = {}
     with (
-        sparing_old_objects(),
         collecting_messages() as records,
         written_aside(path) as partial,
         pa.OSFile(str(partial), "wb") as file,
         pa.ipc.new_stream(file, schema) as writer,
     ):
         for chunk in chunks(make(summary), CHUNK):
-            columns = [[pickled(value) for value, _ in chunk], [numbers for _, numbers in chunk]]
+            columns = [list(pickled(value for value, _ in chunk)), [numbers for _, numbers in chunk]]
             writer.write_batch(pa.record_batch(columns, schema=schema))
     summary["messages"] = [(record.levelno, record.getMessage()) for record in records]
     write_json(path.with_suffix(".json"), {"summary": summary, "checksum": checksum(path)})
-
-
-@contextmanager
-def sparing_old_objects() -> Iterator[None]:
-    """Keep the garbage collector from walking all of torch and transformers for every few chunks."""
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
 
 
 class Compact(pickle.Pickler):
@@ -152,9 +140,13 @@ class Compact(pickle.Pickler):
         return value.clone().__reduce_ex__(pickle.DEFAULT_PROTOCOL) if is_slice else NotImplemented
 
 
-def pickled(value: Any) -> bytes:
-    Compact(file := io.BytesIO()).dump(value)
-    return file.getvalue()
+def pickled(values: Iterable[Any]) -> Iterator[bytes]:
+    pickler = Compact(file := io.BytesIO())
+    for value in values:
+        pickler.dump(value)
+        pickler.clear_memo()
+        yield file.getvalue()
+        file.truncate(file.seek(0))
 
 
 def read_entries(path: Path) -> Stored:

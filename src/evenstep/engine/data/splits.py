@@ -23,6 +23,7 @@ from evenstep.engine.data.stream import Stream, rows_digest
 from evenstep.engine.distributed.gathering import from_everyone, on_main
 from evenstep.lib.errors import UserError
 from evenstep.lib.extensions import extensions_of, overrides
+from evenstep.lib.host import collecting_rarely
 from evenstep.lib.metrics import load_metric
 from evenstep.lib.readers import Reader, Row, Source, locate_row, read_rows, signature
 from evenstep.lib.storage import digest
@@ -160,6 +161,7 @@ def read_through_cache(task: Task, config: Config, source: Source) -> Rows:
     return Rows(stored, summary["digest"], summary["skipped"] > 0, key, exact, loose, summary["columns"])
 
 
+@collecting_rarely()
 def load_splits(
     task: Task, config: Config, accelerator: Accelerator | None = None
 ) -> tuple[Split, Split | None]:
@@ -210,6 +212,7 @@ def fitted_state(task: Task, config: Config, rows: Sequence[Row], surveyed: dict
     return surveyed | state if surveyed else state
 
 
+@collecting_rarely()
 def load_eval_split(task: Task, config: Config, accelerator: Accelerator) -> Split:
     """For eval.py: --eval_data or, for a run that held rows out, those same rows."""
     rows, trained = None, None

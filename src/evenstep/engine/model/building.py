@@ -26,6 +26,7 @@ from evenstep.lib import migration, storage
 from evenstep.lib.errors import UserError, listing
 from evenstep.lib.extensions import Conditions, extensions_of
 from evenstep.lib.flag_reads import WatchedConfig, unread_flags
+from evenstep.lib.host import collecting_rarely
 from evenstep.lib.layers import batch_norms, set_dropout
 from evenstep.lib.probing import computing_in_float32
 from evenstep.lib.process import is_on
@@ -73,6 +74,7 @@ def refuse_unread_flags(task: Task, config: Config, accelerator: Accelerator | N
             raise UserError(f"--{flag} does nothing, unless {readers[flag]} reads self.config.{flag}.")
 
 
+@collecting_rarely()
 def build_module(
     task: Task, config: Config, backend: Backend, train: Split | None, held_out: Split | None
 ) -> TaskModule:

@@ -17,7 +17,7 @@ from evenstep.lib.abridging import repeated_layers
 from evenstep.lib.errors import UserError
 from evenstep.lib.extensions import PACKING, FastPaths, extensions_of
 from evenstep.lib.layers import batch_norms
-from evenstep.lib.probing import raised
+from evenstep.lib.probing import computing_in_float32, raised
 from evenstep.task import Data, Task
 
 ROUNDING = 3e-5
@@ -54,7 +54,7 @@ def find_dependence(
     found = {False: Dependence(), True: Dependence(batch_norm=normalizes)}
     versions = {name: weight._version for name, weight in module.named_parameters()}
     try:
-        with without_zero_matrices(module):
+        with without_zero_matrices(module), computing_in_float32(module):
             examine(module, config, train, held_out, found)
     except Exception as error:  # if the loop's own micro-batches raise it too, it is shown in full then
         stop_packing(module.fast_paths, "it could not be tried on the rows")

@@ -18,7 +18,7 @@ from evenstep.engine.randomness.hashing import keys_for
 from evenstep.engine.randomness.keying import Keying
 from evenstep.engine.randomness.stand_ins import INTEGER
 from evenstep.lib.extensions import MODEL_AUX, PACKING, FastPaths
-from evenstep.lib.probing import computing_in_float32, left_as_found
+from evenstep.lib.probing import left_as_found
 from evenstep.task import Data
 
 HEADS, TAILS = 1 - 2**-24, 2**-24
@@ -59,6 +59,8 @@ class ProbedDraws(Draws):
 
 @dataclass
 class Probe:
+    """For use within `computing_in_float32`."""
+
     module: TaskModule
     examples: list[Data]
     """Shortest first. The methods take indices into them, which are also the examples' ids."""
@@ -82,7 +84,7 @@ class Probe:
     def run(self, chosen: Sequence[int], length: int | None, draws: ProbedDraws) -> list[Score]:
         module, device = self.module, next(self.module.parameters()).device
         keying, draws.coin = Keying(draws, partial(device_state, device)), self.coin
-        with same_numbers(device), computing_in_float32(module), keying.following(module.model):
+        with same_numbers(device), keying.following(module.model):
             examples = [deepcopy(self.examples[index]) for index in chosen]  # a task may change them
             host = HostState()
             with nullcontext() if self.may_pack else without_packing(module.fast_paths):

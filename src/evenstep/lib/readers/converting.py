@@ -52,8 +52,7 @@ def rows_of(
             if value is not None or not column.sparse:
                 row[column.key] = "" if value is None and column.kind == "text" else value
         else:
-            lengths = [len(row[key]) for key in per_word if row.get(key)]
-            if len(set(lengths)) > 1:
+            if per_word and len(set(lengths := [len(row[key]) for key in per_word if row.get(key)])) > 1:
                 raise UserError(
                     f"{records.name}, {records.unit} {line}: {lengths[0]} words but {lengths[-1]} tags. "
                     "Each word needs one tag."

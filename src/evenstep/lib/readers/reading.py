@@ -36,6 +36,7 @@ from evenstep.lib.readers.unused import check_unused
 logger = logging.getLogger(__name__)
 
 LINES_NAMED = 10
+CELLS_REMEMBERED = 10_000
 
 
 class Reader:
@@ -91,7 +92,7 @@ class Reader:
         if source.read_label:
             return source.read_label
         value_of = LabelColumn(**self.columns["holding"][column.key]).value_of
-        return lambda value: value_of(as_label_cell(value, source))
+        return _remembering(lambda value: value_of(as_label_cell(value, source)))
 
     def _choose(self, records: Records, fields: list[Field], sample: list[Any]) -> Choice:
         choice = choose_columns(records.name, fields, sample, self._layouts, self._source)
@@ -146,7 +147,7 @@ class Survey(Reader):
     names: dict[str, list[str]] = {}
 
     def _label_reader(self, column: Column) -> Converter:
-        return partial(as_label_cell, source=self._source)
+        return _remembering(partial(as_label_cell, source=self._source))
 
     def _choose(self, records: Records, fields: list[Field], sample: list[Any]) -> Choice:
         choice = super()._choose(records, fields, sample)
@@ -156,6 +157,22 @@ class Survey(Reader):
         ]
         self.names = self.names or {"labels": labels, "spare": spare}
         return choice
+
+
+def _remembering(convert: Converter) -> Converter:
+    """A column of classes has a few texts, over and over. A list is made anew, since a task may change it."""
+    known: dict[str, Any] = {}
+
+    def look_up(cell: Any) -> Any:
+        if type(cell) is not str:
+            return convert(cell)
+        if (value := known.get(cell)) is None:
+            value = convert(cell)
+            if len(known) < CELLS_REMEMBERED and not isinstance(value, list):
+                known[cell] = value
+        return value
+
+    return look_up
 
 
 @contextmanager
