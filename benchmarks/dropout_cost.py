@@ -12,22 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from benchmarks.counting import Counting
 from benchmarks.fast_paths import step_seconds
 from benchmarks.workloads import WARM_UP, WORKLOADS
 from evenstep.config import Config
 from evenstep.engine.distributed.launching import Launch
-
-
-class Counting(TorchDispatchMode):
-    """The operations that compute something. A view launches no kernel."""
-
-    count = 0
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        self.count += not func.is_view
-        return func(*args, **kwargs or {})
 
 
 def operations(steps: Iterator[float]) -> int:

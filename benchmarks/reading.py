@@ -1,6 +1,6 @@
 """The time and the memory that reading and encoding a CSV file take, beside `load_dataset` and `map`.
 
-python -m benchmarks.reading [--rows 100000 ...]
+python -m benchmarks.reading [--rows 200000 ...]
 """
 
 import argparse
@@ -92,5 +92,5 @@ def main(rows: list[int]) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, nargs="+", default=[100_000])
+    parser.add_argument("--rows", type=int, nargs="+", default=[200_000])
     main(**vars(parser.parse_args()))

@@ -10,12 +10,25 @@ import json
 import statistics
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from benchmarks.rounds import last_line_of, spread
 from benchmarks.workloads import WORKLOADS, write_inputs
 
 HERE = Path(__file__).parent
+
+
+@contextmanager
+def commands(name: str, data: Path) -> Iterator[tuple[list, list]]:
+    """Of one job, for Trainer and for evenstep. Each still needs an output folder."""
+    job = WORKLOADS[name]
+    with tempfile.TemporaryDirectory() as folder:
+        write_inputs(job, data, Path(folder), scale=2)
+        rows = Path(folder) / "rows.jsonl"
+        theirs = [HERE / "trainer_script.py", json.dumps(job.flags), rows]
+        yield theirs, [HERE.parent / "train.py", *job.words, "--train_data", rows, "--output_dir"]
 
 
 def seconds_of(*command: object) -> float:
@@ -27,12 +40,7 @@ def seconds_of(*command: object) -> float:
 def main(data: Path, rounds: int) -> None:
     print("| Job | Trainer, s | evenstep, s | Its time: median (range) |\n|---|---|---|---|")
     for name in ("lora", "sst2"):
-        job = WORKLOADS[name]
-        with tempfile.TemporaryDirectory() as folder:
-            write_inputs(job, data, Path(folder), scale=2)
-            rows = Path(folder) / "rows.jsonl"
-            theirs = [HERE / "trainer_script.py", json.dumps(job.flags), rows]
-            ours = [HERE.parent / "train.py", *job.words, "--train_data", rows, "--output_dir"]
+        with commands(name, data) as (theirs, ours):
             turns = [(seconds_of(*theirs), seconds_of(*ours)) for _ in range(1 + rounds)]
         del turns[0]  # which filled the caches
         trainer, evenstep = map(statistics.median, zip(*turns))

@@ -23,7 +23,10 @@ def main(job: dict[str, Any], file: str, folder: str) -> None:
     rows = datasets.load_dataset("json", data_files=file, split="train").map(encode)
     split = rows.train_test_split(0.1, seed=0)
     pad = transformers.DataCollatorForSeq2Seq if job["lora"] else transformers.DataCollatorWithPadding
-    arguments = transformers.TrainingArguments(folder, report_to="tensorboard")
+    size = job.get("batch_size", 8)
+    arguments = transformers.TrainingArguments(
+        folder, report_to="tensorboard", per_device_train_batch_size=size
+    )
     transformers.Trainer(load_model(job), arguments, pad(tokenizer), split["train"], split["test"]).train()
 
 

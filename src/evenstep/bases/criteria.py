@@ -39,27 +39,31 @@ class Summed:
         self.terms.reduction = "none"
         self.of_classes = isinstance(criterion, OF_CLASSES)
 
-    def cast(self, target: Tensor) -> Tensor:
+    def cast(self, targets: Tensor) -> Tensor:
         """What a script does with `.long()` or `.float()` in its loop."""
-        is_soft = target.is_floating_point() and target.ndim and isinstance(self.terms, nn.CrossEntropyLoss)
+        are_shares = targets.is_floating_point() and targets.ndim > 1
+        is_soft = are_shares and isinstance(self.terms, nn.CrossEntropyLoss)
         has_numbers = (self.of_classes and not is_soft) or isinstance(self.terms, nn.MultiLabelMarginLoss)
-        return target.long() if has_numbers else target.float()
+        return targets.long() if has_numbers else targets.float()
+
+    def counts(self, targets: Tensor) -> list[float]:
+        """For each example of a batch."""
+        criterion, shape = self.on_host, targets.shape[1:]
+        if criterion.reduction == "batchmean" or isinstance(criterion, nn.MultiMarginLoss):
+            shape = shape[:0]
+        elif isinstance(criterion, OVER_LAST_AXIS):
+            shape = shape[:-1]
+        elif self.of_classes and targets.is_floating_point():  # a probability for each class
+            shape = shape[1:]
+        elif self.of_classes:
+            terms = counted = targets != criterion.ignore_index
+            if criterion.weight is not None:
+                terms = criterion.weight[targets * counted] * counted
+            return terms.reshape(len(targets), shape.numel()).sum(dim=1).tolist()
+        return [shape.numel()] * len(targets)
 
     def count(self, target: Tensor) -> float:
-        """For one example's target."""
-        criterion = self.on_host
-        if self.of_classes and not target.ndim and criterion.weight is None:  # the usual case, made quick
-            return target.item() != getattr(criterion, "ignore_index", None)
-        if criterion.reduction == "batchmean" or isinstance(criterion, nn.MultiMarginLoss):
-            return 1
-        if isinstance(criterion, ELEMENTWISE):
-            return target.numel()
-        if isinstance(criterion, OVER_LAST_AXIS):
-            return target.shape[:-1].numel()
-        if target.is_floating_point():  # a probability for each class
-            return target.shape[1:].numel()
-        classes = target[target != criterion.ignore_index]
-        return len(classes) if criterion.weight is None else criterion.weight[classes].sum().item()
+        return self.counts(target[None])[0]
 
     def counts_items(self, target: Tensor) -> bool:
         """Whether an item with such a target counts once, so that the mean is one over the items."""

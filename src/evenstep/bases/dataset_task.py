@@ -1,9 +1,7 @@
 """The parts of a PyTorch script as a task: its Datasets, its model and its criterion."""
 
-import math
-import time
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
@@ -15,6 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from evenstep.bases.classifying import likeliest
 from evenstep.bases.criteria import Summed, is_matched
+from evenstep.bases.fetching import content_of, fetch_batch, try_fetching
 from evenstep.config import DataFlags, ReadingFlags
 from evenstep.lib.errors import UserError
 from evenstep.lib.extensions import Extensions
@@ -28,7 +27,7 @@ from evenstep.task import Batch, Data, Example, Prediction, Task
 OF_THE_ENGINE = {"eval_share", "max_train_samples", "max_eval_samples"}
 OF_FILES = {flag.name for group in (DataFlags, ReadingFlags) for flag in fields(group)} - OF_THE_ENGINE
 ITEMS_COMPARED = 8
-QUICK = 2e-4  # seconds for an item. It decides only which process fetches it.
+OF_FETCHING = ("load", "collate", "count_targets", "loss_counts")
 MOST_VALUES = 1000  # of one prediction. A larger one, such as a mask, is scored but not written.
 
 
@@ -77,18 +76,13 @@ class DatasetTask(Task):
 
     @cached_property
     def _fetching(self) -> tuple[bool, bool]:
-        """Whether a few items are the same with any seed, and whether they are quick to fetch."""
-        if (type(self).load, type(self).collate) != (DatasetTask.load, DatasetTask.collate):
+        """Whether `fetch_batch` may stand in for the task's methods, and whether items come quickly."""
+        is_own = [getattr(type(self), name) is not getattr(DatasetTask, name) for name in OF_FETCHING]
+        if is_own[0]:
             return False, False
-        roles = (role for role, dataset in self.by_role.items() if dataset is not None and len(dataset))
-        rows, digests, seconds = [row for role in roles for row in self._some_rows(role)], set(), math.inf
-        for seed in range(2):
-            seed_host([seed])
-            began = time.perf_counter()
-            items = list(map(self._fetch, rows))
-            seconds = min(seconds, (time.perf_counter() - began) / len(rows))
-            digests.add(digest(items))
-        return len(digests) == 1, seconds < QUICK
+        rows = (row for role in self._labelled for row in self._some_rows(role))
+        are_fixed, are_quick = try_fetching([(self.by_role[row["role"]], row["item"]) for row in rows])
+        return are_fixed and not (any(is_own) or self.padding), are_quick
 
     def _some_rows(self, role: str) -> list[Row]:
         size = len(self.by_role[role])
@@ -138,7 +132,7 @@ class DatasetTask(Task):
     def fingerprint(self, role: str) -> str:
         """A digest of a few targets, to notice other data on another process or at a resume."""
         first, again = ([self.load(row, None) for row in self._some_rows(role)] for _ in range(2))
-        if digest(first) != digest(again):
+        if content_of(first) != content_of(again):
             if self.own_randomness or not self.config.rules.strict:
                 return ""
             raise UserError(
@@ -160,12 +154,10 @@ class DatasetTask(Task):
         return Example(data, length, targets=int(row["role"] in self._labelled))
 
     def load(self, data: Data, rng: np.random.Generator | None) -> Data:
+        is_labelled = data["role"] in self._labelled
         # Transforms draw from the global generators: differently in each epoch, but alike in evaluation.
         seed_host(rng.integers(2**32, size=4).tolist() if rng else [self.config.seed, data["item"]])
-        return self._fetch(data)
-
-    def _fetch(self, data: Data) -> Data:
-        item, is_labelled = self.by_role[data["role"]][data["item"]], data["role"] in self._labelled
+        item = self.by_role[data["role"]][data["item"]]
         if not is_labelled and lacks_target(item):
             return {"inputs": item[0] if isinstance(item, tuple | list) else item, "item": data["item"]}
         if not (is_labelled and isinstance(item, tuple | list) and len(item) == 2):
@@ -174,7 +166,7 @@ class DatasetTask(Task):
                 "(inputs, target) from __getitem__; several inputs go into one tuple or dict. Only a Dataset "
                 "to predict for may lack targets, and then in all of its items."
             )
-        target = self.summed.cast(torch.as_tensor(item[1])) if self.summed else item[1]
+        target = self.summed.cast(torch.as_tensor(item[1])[None])[0] if self.summed else item[1]
         return {"inputs": item[0], "targets": target, "item": data["item"]}
 
     def count_targets(self, loaded: Data) -> float:
@@ -191,7 +183,7 @@ class DatasetTask(Task):
                 f"The Dataset's items can't be stacked ({error}). Make them tensors of one shape, or pad "
                 'them: padding = {"inputs": 0} on the task.'
             ) from error
-        return {k: v.float() if getattr(v, "dtype", None) == torch.float64 else v for k, v in batch.items()}
+        return in_float32(batch)
 
     def loss(self, output: Any, batch: Batch) -> Tensor | dict[str, Tensor]:
         return (self.summed or Summed(self.criterion))(output, batch["targets"])
@@ -239,6 +231,10 @@ class DatasetTask(Task):
         return super().show(self.load(data, None))
 
 
+def in_float32(batch: Batch) -> Batch:
+    return {k: v.float() if getattr(v, "dtype", None) == torch.float64 else v for k, v in batch.items()}
+
+
 def is_large(values: Tensor | None) -> bool:
     return values is not None and values.shape[1:].numel() > MOST_VALUES
 
@@ -260,9 +256,23 @@ class DatasetExtensions(Extensions):
     def eval_sample(self) -> str | None:  # type: ignore[override]
         return None if self.task.by_role["eval"] is None else self.task.sample
 
-    unseeded_load = property(lambda self: self.task._fetch if self.task._fetching[0] else None)
-    loads_quickly = property(lambda self: self.task._fetching[1])
-    count_targets = property(lambda self: self.task.count_targets)
+    @property
+    def loads_quickly(self) -> bool:  # type: ignore[override]
+        return self.task._fetching[1]
+
+    def count_targets(self, loaded: Data) -> float:
+        return self.task.count_targets(loaded)
+
+    @property
+    def unseeded_batch(self) -> Callable | None:  # type: ignore[override]
+        return self.fetch if self.task._fetching[0] else None
+
+    def fetch(self, examples: list[Data]) -> tuple[Batch, list[float]] | None:
+        task, role = self.task, examples[0]["role"]
+        if role not in task._labelled:
+            return None
+        fetched = fetch_batch(task.by_role[role], [data["item"] for data in examples], task.summed)
+        return fetched and (in_float32(fetched[0]), fetched[1])
 
     def has_targets(self, batch: Batch) -> bool:
         """A task's own `collate` may call them otherwise."""

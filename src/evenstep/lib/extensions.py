@@ -99,8 +99,8 @@ class Extensions:
     """In characters. A longer row is refused before `encode` runs out of memory on it."""
     seeds_its_loading = False
     """Whether `load` seeds the global generators for each example, so that the engine needn't."""
-    unseeded_load: Callable[[dict[str, Any]], dict[str, Any]] | None = None
-    """`load` without that seeding, for as long as it is seen to draw nothing. `collate` must not draw."""
+    unseeded_batch: Callable[[list[dict[str, Any]]], tuple[Any, list[float]] | None] | None = None
+    """Gives what `load`, `collate` and `count_targets` would, but sooner; or None, if it can't."""
     loads_quickly = False
     """Whether `load` takes less time than a loader worker would cost."""
     numbers_its_rows = False

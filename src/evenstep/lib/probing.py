@@ -32,15 +32,17 @@ def left_as_found(model: nn.Module) -> Iterator[None]:
     """A forward pass may change a model: a short input turns BigBird's sparse attention off for good."""
     tables = [vars(part) for part in model.modules()]
     tables += [inner for table in tables for inner in table.values() if isinstance(inner, dict)]
-    kept, versions = [dict(table) for table in tables], [weight._version for weight in model.parameters()]
+    kept = [(table, table.copy()) for table in tables if table]  # most are for hooks, and empty
+    versions = [weight._version for weight in model.parameters()]
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]), scratch_buffers(model):
             yield
     finally:
         # A model that has rewritten its weights, as RWKV does to evaluate, needs its record of that.
         if versions == [weight._version for weight in model.parameters()]:
-            for table, before in zip(tables, kept):
+            for table in filter(None, tables):
                 table.clear()
+            for table, before in kept:
                 table.update(before)
 
 

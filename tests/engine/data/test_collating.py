@@ -1,9 +1,14 @@
 """Loader workers."""
 
 import pickle
+import sys
+from multiprocessing.reduction import ForkingPickler
+
+import torch
 
 from evenstep.cli.flags import read_config
 from evenstep.engine.batching.collating import Collator
+from evenstep.engine.batching.parcels import Parcel
 from evenstep.engine.model.building import make_task
 from evenstep.lib.extensions import FastPaths
 from tests.support import faults
@@ -38,3 +43,23 @@ def receive_collator(file):
 def test_a_worker_that_is_a_new_process_finds_a_task_from_a_file(tmp_path):
     Group(send_collator, ["--task", own_task("Pictures")], tmp_path / "sent").wait().ok()
     assert Group(receive_collator, tmp_path / "sent").wait().ok().output == "Pictures\n"
+
+
+def test_large_tensors_reach_the_loop_whole_and_not_through_the_pipe():
+    images = torch.rand(8, 3, 128, 128)
+    sent = {
+        "plain": images,
+        "channels last": images.contiguous(memory_format=torch.channels_last),
+        "16 bits": images.bfloat16(),
+        "a slice": images[3:6, 1:],
+        "expanded": images[:1].expand(5, -1, -1, -1),
+        "array": images.numpy() > 0.5,
+        "small": torch.arange(3),
+    }
+    piped = ForkingPickler.dumps(Parcel(sent))
+    arrived = pickle.loads(piped)
+    assert len(piped) < 5000 or sys.platform != "linux"
+    torch.testing.assert_close(arrived, sent, rtol=0, atol=0)
+    assert arrived["channels last"].is_contiguous(memory_format=torch.channels_last)
+    arrived["plain"] += 1  # a model may work in place
+    assert torch.equal(arrived["plain"], images + 1)

@@ -80,9 +80,12 @@ class Collator(Dataset):
     task_name: str
     """The value of --task."""
     native_dropout: bool = False
-    seen_to_draw: bool = False
+    loads_one_by_one: bool = False
 
     def ahead(self, plans: Iterable[list[MicroBatch]], workers: int, pin: bool, timeout: int) -> Generator:
+        if not (workers or pin):
+            yield from (raise_if_error(self[planned]) for planned in plans)
+            return
         loader = DataLoader(
             self,
             sampler=plans,
@@ -122,37 +125,42 @@ class Collator(Dataset):
         except StopIteration as error:
             raise RuntimeError("The task raised StopIteration, which is not the end of the data.") from error
 
-    def load(self, examples: list[Planned]) -> list[Data]:
-        """Seeding can take longer than loading, so it is left out while a task's loading draws nothing."""
-        fetch = extensions_of(self.task).unseeded_load
-        if fetch and not self.seen_to_draw:
-            host = HostState()
-            fetched = [fetch(data) for data, _, _ in examples]
-            self.seen_to_draw = host.has_changed()
-            if not self.seen_to_draw:
-                return fetched
-        loads, loaded = overrides(self.task, "load"), list[Data]()
-        seeds_each = loads and not (self.native_dropout or extensions_of(self.task).seeds_its_loading)
+    def in_one_go(self, micro: MicroBatch, examples: list[Planned]) -> MicroBatch | None:
+        """With no seed for each example. So it is given up for good once it draws a random number."""
+        if self.loads_one_by_one or not (fetch := extensions_of(self.task).unseeded_batch):
+            return None
+        data, host = [data for data, _, _ in examples], HostState()
+        made = fetch(with_dummies(data, micro))
+        if made and not host.has_changed():
+            return micro._replace(inputs=made[0], targets=made[1][: len(data)])
+        self.loads_one_by_one = True
+        return None
+
+    def collate(self, micro: MicroBatch, examples: list[Planned], shape: Shape | None) -> MicroBatch:
+        if made := self.in_one_go(micro, examples):
+            return made
+        extensions, loads = extensions_of(self.task), overrides(self.task, "load")
+        seeds_each = loads and not (self.native_dropout or extensions.seeds_its_loading)
+        loaded: list[Data] = []
         for data, key, training in examples:
             if seeds_each or not loaded:  # for code that draws from the global generators
                 seed_host(key)
             loaded.append(self.task.load(data, np.random.default_rng(key) if loads and training else None))
-        return loaded
-
-    def collate(self, micro: MicroBatch, examples: list[Planned], shape: Shape | None) -> MicroBatch:
-        extensions, loaded = extensions_of(self.task), self.load(examples)
         if extensions.count_targets:
             micro = micro._replace(targets=list(map(extensions.count_targets, loaded)))
         if overrides(self.task, "loss_counts"):
             counts = [{name: float(n) for name, n in self.task.loss_counts(data).items()} for data in loaded]
             micro = micro._replace(loss_counts=counts)
-        # A dummy example is a copy of a real one, so that a task never has to tell the difference.
-        filled = loaded + loaded[-1:] * (len(micro.ids) - len(loaded))
         host = HostState() if overrides(self.task, "collate") else None
-        inputs = self.task.collate(filled, shape.length if shape else None)
+        inputs = self.task.collate(with_dummies(loaded, micro), shape.length if shape else None)
         micro = micro._replace(collate_drew=bool(host and host.has_changed()))
         inputs = self.fast_paths.complete(inputs, shape, len(micro.members) if shape else None)
         return micro._replace(inputs=inputs, tokens=self.fast_paths.packed_size(inputs) or micro.tokens)
+
+
+def with_dummies(examples: list[Data], micro: MicroBatch) -> list[Data]:
+    """A dummy example is a copy of a real one, so that a task never has to tell the difference."""
+    return examples + examples[-1:] * (len(micro.ids) - len(examples))
 
 
 def unpickle_collator(name: str | None, fields: bytes) -> Collator:
