@@ -19,7 +19,7 @@ from evenstep.lib.process import same_launch
 from evenstep.lib.storage import read_versioned, write_json
 from tests.support import faults
 from tests.support.jobs import assert_identical_weights, needs, write_rows
-from tests.support.launch import ROOT, Group, Result, run_script, train
+from tests.support.launch import ROOT, Group, Result, run_script, shell, train
 
 
 def test_the_workflows_commands_run_as_on_windows(tiny, tmp_path):
@@ -109,3 +109,11 @@ def test_installing_replaces_colabs_peft_and_lora_runs_beside_its_torchao(tiny, 
     hooks = [faults.replace("sys.path", [str(tmp_path), *sys.path])]
     run = train(tmp_path / "run", *tiny.job("adapters"), "--max_steps", 1, hooks=hooks).ok()
     assert "version of torchao" in run.output
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there does torch use GNU's OpenMP")
+@pytest.mark.parametrize(("users", "spins"), [([], "300"), (["OMP_WAIT_POLICY=passive"], "0")])
+def test_torchs_threads_spin_only_briefly_unless_the_user_has_chosen(users, spins):
+    imports = "import evenstep.cli.parsing, torch"  # in the order of the scripts
+    command = ["env", "-u", "GOMP_SPINCOUNT", *users, sys.executable, "-c", imports]
+    assert f"GOMP_SPINCOUNT = '{spins}'" in shell(*command, env={"OMP_DISPLAY_ENV": "verbose"}).ok().output

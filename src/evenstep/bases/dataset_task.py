@@ -77,12 +77,12 @@ class DatasetTask(Task):
     @cached_property
     def _fetching(self) -> tuple[bool, bool]:
         """Whether `fetch_batch` may stand in for the task's methods, and whether items come quickly."""
-        is_own = [getattr(type(self), name) is not getattr(DatasetTask, name) for name in OF_FETCHING]
-        if is_own[0]:
+        own = {name for name in OF_FETCHING if getattr(type(self), name) is not getattr(DatasetTask, name)}
+        if "load" in own:
             return False, False
         rows = (row for role in self._labelled for row in self._some_rows(role))
         are_fixed, are_quick = try_fetching([(self.by_role[row["role"]], row["item"]) for row in rows])
-        return are_fixed and not (any(is_own) or self.padding), are_quick
+        return are_fixed and not (own or self.padding), are_quick
 
     def _some_rows(self, role: str) -> list[Row]:
         size = len(self.by_role[role])

@@ -1,17 +1,17 @@
 """A DatasetTask's micro-batch in one go. Seeded one by one, items can cost more than a small model."""
 
+import json
 import math
 import time
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from accelerate.utils import recursively_apply
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset, default_collate
 
 from evenstep.bases.criteria import Summed
-from evenstep.lib.storage import digest
+from evenstep.lib.storage import plain_content
 from evenstep.lib.tensors import seed_host
 from evenstep.task import Batch
 
@@ -20,19 +20,26 @@ QUICK = 2e-4  # seconds for an item. It decides only which process fetches it.
 
 def try_fetching(items: Sequence[tuple[Any, int]]) -> tuple[bool, bool]:
     """Whether these Datasets' items are the same with any seed, and whether they are quick to fetch."""
-    digests, seconds = set(), math.inf
+    contents, seconds = set(), math.inf
     for seed in range(2):
         seed_host([seed])
         began = time.perf_counter()
         fetched = [dataset[number] for dataset, number in items]
         seconds = min(seconds, time.perf_counter() - began)
-        digests.add(content_of(fetched))
-    return len(digests) == 1, seconds < QUICK * len(items)
+        contents.add(content_of(fetched))
+    return len(contents) == 1, seconds < QUICK * len(items)
 
 
 def content_of(items: list[Any]) -> str:
-    """A digest. That of an array is far quicker than that of a tensor."""
-    return digest(recursively_apply(lambda tensor: tensor.detach().to_dense().cpu().double().numpy(), items))
+    """To compare them. A digest of a tensor's bytes is far quicker than one of its numbers."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            dense = value.detach().to_dense().cpu().clone(memory_format=torch.contiguous_format)
+            value = dense.flatten().view(torch.uint8).numpy()
+        return plain_content(value)
+
+    return json.dumps(items, sort_keys=True, default=plain)
 
 
 def fetch_batch(dataset: Any, numbers: list[int], summed: Summed | None) -> tuple[Batch, list[float]] | None:

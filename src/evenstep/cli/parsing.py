@@ -1,12 +1,10 @@
 """The fields of config.py and of a task's Options as a parser: --help, and each flag's typed value."""
 
 import argparse
-import gc
 import math
 import re
 import sys
 from dataclasses import MISSING, Field, fields
-from importlib import import_module
 from itertools import accumulate
 from pathlib import Path
 from types import NoneType, UnionType
@@ -18,7 +16,6 @@ from evenstep.cli.task_classes import BUILT_IN_TASKS, DEFAULT_TASK, options_of
 from evenstep.cli.trainer_flags import Flags, is_true
 from evenstep.config import GROUPS, about
 from evenstep.lib.errors import UserError
-from evenstep.lib.host import collecting_rarely
 from evenstep.lib.process import clean_exit, is_first
 from evenstep.lib.source_code import PACKAGE
 
@@ -40,13 +37,6 @@ def answer_help(script: Script) -> None:
     if sys.argv[1:] in (["--help"], ["-h"]):
         with clean_exit():
             Parser(script).parse_args(["--help"])
-
-
-def import_libraries() -> None:
-    """Out of the garbage collector's sight. It would walk them again and again, for a fifth of the time."""
-    with collecting_rarely():
-        import_module("evenstep.engine")
-        gc.freeze()
 
 
 def peek(words: list[str]) -> Flags:

@@ -6,6 +6,7 @@ import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 
 import psutil
 
@@ -54,3 +55,10 @@ def collecting_rarely() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*usual)
+
+
+def import_quickly(name: str) -> None:
+    """And out of the garbage collector's sight, which would otherwise take a fifth of the imports' time."""
+    with collecting_rarely():
+        import_module(name)
+        gc.freeze()
