@@ -3,8 +3,7 @@
 Every example is scored once, on any number of processes. train.py calls `evaluate` too.
 """
 
-from evenstep.cli.parsing import answer_help
-from evenstep.lib.host import import_quickly
+from evenstep.cli.parsing import answer_help, import_quickly
 
 if __name__ == "__main__":
     answer_help("eval")  # before the slow imports

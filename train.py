@@ -5,8 +5,7 @@ predict) in the global batch. So the gradient doesn't depend on how that batch i
 micro-batches. The model and its loss are in src/evenstep/tasks/, and docs/editing.md has common edits.
 """
 
-from evenstep.cli.parsing import answer_help
-from evenstep.lib.host import import_quickly
+from evenstep.cli.parsing import answer_help, import_quickly
 
 if __name__ == "__main__":
     answer_help("train")  # before the slow imports

@@ -1,10 +1,12 @@
 """The fields of config.py and of a task's Options as a parser: --help, and each flag's typed value."""
 
 import argparse
+import gc
 import math
 import re
 import sys
 from dataclasses import MISSING, Field, fields
+from importlib import import_module
 from itertools import accumulate
 from pathlib import Path
 from types import NoneType, UnionType
@@ -16,6 +18,7 @@ from evenstep.cli.task_classes import BUILT_IN_TASKS, DEFAULT_TASK, options_of
 from evenstep.cli.trainer_flags import Flags, is_true
 from evenstep.config import GROUPS, about
 from evenstep.lib.errors import UserError
+from evenstep.lib.host import collecting_rarely
 from evenstep.lib.process import clean_exit, is_first
 from evenstep.lib.source_code import PACKAGE
 
@@ -37,6 +40,13 @@ def answer_help(script: Script) -> None:
     if sys.argv[1:] in (["--help"], ["-h"]):
         with clean_exit():
             Parser(script).parse_args(["--help"])
+
+
+def import_quickly(name: str) -> None:
+    """Out of the garbage collector's sight, which would otherwise take a fifth of the imports' time."""
+    with collecting_rarely():
+        import_module(name)
+        gc.freeze()
 
 
 def peek(words: list[str]) -> Flags:

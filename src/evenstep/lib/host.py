@@ -6,7 +6,6 @@ import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
 
 import psutil
 
@@ -55,10 +54,3 @@ def collecting_rarely() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*usual)
-
-
-def import_quickly(name: str) -> None:
-    """And out of the garbage collector's sight, which would otherwise take a fifth of the imports' time."""
-    with collecting_rarely():
-        import_module(name)
-        gc.freeze()
