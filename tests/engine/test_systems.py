@@ -112,7 +112,7 @@ def test_installing_replaces_colabs_peft_and_lora_runs_beside_its_torchao(tiny, 
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only there does torch use GNU's OpenMP")
-@pytest.mark.parametrize(("users", "spins"), [([], "300"), (["OMP_WAIT_POLICY=passive"], "0")])
+@pytest.mark.parametrize(("users", "spins"), [([], "1000"), (["OMP_WAIT_POLICY=passive"], "0")])
 def test_torchs_threads_spin_only_briefly_unless_the_user_has_chosen(users, spins):
     imports = "import evenstep.cli.parsing, torch"  # in the order of the scripts
     command = ["env", "-u", "GOMP_SPINCOUNT", *users, sys.executable, "-c", imports]

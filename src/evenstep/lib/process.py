@@ -27,10 +27,10 @@ from evenstep.lib.signals import requests, restoring_signals, surviving_closed_o
 os.environ.setdefault("USE_HUB_KERNELS", "NO")
 # DDP's remark that find_unused_parameters found none comes from C++, which has no finer switch.
 os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-# torch's threads wait for each other by spinning, a thousand times this long. Beside a busy program, that
+# torch's threads wait for each other by spinning, 300 times this long. Beside a busy program, that
 # keeps the core from the very thread that they wait for.
 if "OMP_WAIT_POLICY" not in os.environ:
-    os.environ.setdefault("GOMP_SPINCOUNT", "300")
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
 PATIENCE = 15  # seconds that other local ranks wait for local rank 0 to report, if they can't ask
 TIME_TO_SAVE = 600  # seconds, for a run that was told to stop and has lost its launcher
