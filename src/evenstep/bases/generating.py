@@ -100,6 +100,8 @@ class GeneratingTask(TextTask):
             if name not in hidden and not name.startswith(("_", "output_"))
         )
         stops = f"up to {listing(self.tokenizer.convert_ids_to_tokens(self.ends))}"
+        if self.new_tokens < self.config.max_new_tokens:
+            stops += f", or the {self.new_tokens:,} new tokens that the model has room for"
         return f"{stops}; {' '.join(others)} (--generation_settings changes these)" if others else stops
 
     def generate(self, model: Any, inputs: dict[str, Tensor]) -> Tensor:
@@ -165,7 +167,8 @@ class GeneratingTask(TextTask):
             return super().measure([line for line in lines if line.get("prediction") is not None], loss)
         cut_off = sum("hit_length_limit" in line for line in lines)
         if cut_off and not self.continues_text:  # which is meant to run to the limit
-            logger.warning(f"{cut_off:,} of {len(lines):,} outputs hit the length limit, --max_new_tokens.")
+            limit = "the model's own" if self.new_tokens < self.config.max_new_tokens else "--max_new_tokens"
+            logger.warning(f"{cut_off:,} of {len(lines):,} outputs hit the length limit, {limit}.")
         return super().measure(lines, loss) | {"hit_length_limit": cut_off}
 
     def loading_code(self) -> list[str]:

@@ -93,6 +93,22 @@ def test_a_folder_of_several_kinds_is_refused(tmp_path):
         column("text", tmp_path)
 
 
+def test_a_corpus_is_not_read_in_part(tmp_path):
+    for name in ("a.txt", "b.md", "c.html", "README.md"):
+        (tmp_path / name).write_text(f"the words of {name}\n")
+    with pytest.raises(UserError, match="mixes `.html`, `.md` and `.txt`"):
+        files.find_files(str(tmp_path), Source(str(tmp_path)))
+    assert files.find_files(str(tmp_path), Source(str(tmp_path), strict=False)) == [tmp_path / "a.txt"]
+
+
+@pytest.mark.parametrize(
+    "data, note", [("a.csv", "notes.md"), ("train.txt", "paper.pdf"), ("a.txt", "README.md")]
+)
+def test_notes_beside_the_data_are_skipped(tmp_path, data, note):
+    write_tables(tmp_path, data, note)
+    assert files.find_files(str(tmp_path), Source(str(tmp_path))) == [tmp_path / data]
+
+
 @pytest.mark.parametrize(
     "name", ["trian.csv", "data/trian.jsonl.gz", "./folder", "a/b/c", "*.nothing", "sample:no"]
 )

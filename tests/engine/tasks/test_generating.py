@@ -83,6 +83,12 @@ def test_inherited_settings_are_named_and_a_flag_overrides_them(hesitant):
         hesitant("--generation_settings", "min_lenght=0").model()
 
 
+def test_a_limit_that_the_model_has_no_room_for_is_named(hesitant):
+    result = hesitant("--max_new_tokens", 5000)  # the model has 2,048 positions
+    assert result.model().generation_config.max_new_tokens == 1024
+    assert "the 1,024 new tokens" in result.task.decided["Decoding"]
+
+
 def test_a_model_is_saved_with_settings_that_transformers_refuses_to_write(tiny, tmp_path):
     base = shutil.copytree(tiny.model("gpt2"), tmp_path / "base")
     (base / "generation_config.json").write_text(json.dumps({"do_sample": False, "temperature": 0.9}))

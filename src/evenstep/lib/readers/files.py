@@ -23,9 +23,10 @@ _SPLITS = {
 }
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e|notice|copying|citation)(\..*)?|dataset_infos?\.json|thumbs\.db|desktop\.ini"
-    r"|.*\.(md|py|ipynb|sh|ya?ml|toml|lock|log|pdf|html|zip|bak)",
+    r"|.*\.(py|ipynb|sh|ya?ml|toml|lock|log|zip|bak)",
     re.IGNORECASE,
 )
+_DOCUMENTS = (".md", ".html", ".pdf")
 
 
 def local_path(name: str) -> Path:
@@ -98,9 +99,12 @@ def is_saved_dataset(path: Path) -> bool:
     return is_one_split or (path / "dataset_dict.json").is_file()
 
 
-def data_files(folder: Path) -> list[Path]:
+def data_files(folder: Path, source: Source) -> list[Path]:
+    """Documents beside tables or splits are notes. Beside loose texts, they may be a part of the corpus."""
     files = [path for path in entries(folder) if path.is_file() and not _NOT_DATA.fullmatch(path.name)]
-    return [file for file in files if file.suffix.lower() not in image_suffixes()]
+    files = [file for file in files if file.suffix.lower() not in image_suffixes()]
+    is_corpus = any(format_suffix(f) == ".txt" for f in files) and not any(split_of(f.name) for f in files)
+    return [file for file in files if (is_corpus and source.strict) or file.suffix.lower() not in _DOCUMENTS]
 
 
 def files_named(name: str) -> list[Path]:
@@ -128,8 +132,9 @@ def find_files(name: str, source: Source) -> list[Path]:
         return [path]
     if path.is_dir():
         folder = split_folder(path, source)
-        # A data set's repository keeps its files in data/.
-        files = data_files(folder) or (data_files(folder / "data") if (folder / "data").is_dir() else [])
+        files = data_files(folder, source)
+        if not files and (folder / "data").is_dir():  # where a data set's repository keeps them
+            files = data_files(folder / "data", source)
         if not files:
             raise UserError(f"{folder} holds no data files. For files in its subfolders, use a glob.")
         files = _of_one_split(without_evaluation(files, source), source, name, is_glob=False)

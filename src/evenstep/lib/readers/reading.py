@@ -220,7 +220,7 @@ def signature(source: Source) -> str | None:
         for file in found:
             digest.update(f"{file.absolute()!a}\n".encode())  # the cache sees to what images hold
         # The task decides whether it reads the images or the files beside them.
-        files = data_files(split_folder(path, source))
+        files = data_files(split_folder(path, source), source)
     else:
         files = find_files(source.path, source)
     for file in files + (find_files(source.targets, source) if source.targets else []):
