@@ -4,9 +4,12 @@ import re
 import signal
 import sys
 import time
+from unittest.mock import Mock
 
 import pytest
+import torch
 
+from evenstep.engine.distributed.tensor_files import all_finite
 from evenstep.engine.run_folder.checkpoints import verified
 from evenstep.lib.storage import saved_steps
 from tests.support import faults
@@ -135,6 +138,13 @@ def test_a_stuck_loader_worker_does_not_keep_the_run_alive(tmp_path):
 def test_weights_that_overflow_are_not_saved(flags, tmp_path):
     run = train(tmp_path, *flags, "--learning_rate", 3e38, "--weight_decay", 100, "--save_steps", 1)
     assert run.status == 1 and "no longer finite" in run.output and not saved_steps(tmp_path / "checkpoints")
+
+
+def test_one_weight_that_overflows_is_found_at_the_end_of_a_large_tensor():
+    weights, backend = [torch.zeros(0), torch.zeros(()), torch.zeros(3, 2**20)], Mock(to_save=torch.clone)
+    assert all_finite(weights, backend)
+    weights[-1][-1, -1] = torch.inf
+    assert not all_finite(weights, backend)
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,8 @@ def input_key(value: Any) -> tuple[int, ...]:
     if value is None:
         return ()
     text = as_json_text(value)
-    loose = "".join(text.casefold().replace("\\n", "").replace("\\t", "").replace("\\r", "").split())
+    loose = text.casefold().replace("\\n", "").replace("\\t", "").replace("\\r", "")
+    loose = "".join(loose.replace(" ", "").split())  # `split` alone would make an object of each word
     hashes = (blake2b(one.encode(errors="replace"), digest_size=8).digest() for one in (text, loose))
     return unpack("<4i", b"".join(hashes))
 

@@ -111,9 +111,10 @@ def read_into(tensors: dict[str, Tensor], folder: Path, *, sharded: bool = False
 
 
 def all_finite(tensors: Sequence[Tensor], backend: Backend) -> bool:
-    """Of the parts that this process holds."""
+    """Of the parts that this process holds. In pieces, since `isfinite` copies what it is given."""
     local = (tensor.to_local() if isinstance(tensor, DTensor) else tensor for tensor in tensors)
-    return all(bool(backend.to_save(tensor.detach()).isfinite().all()) for tensor in local)
+    pieces = (piece for tensor in local for piece in backend.to_save(tensor.detach()).flatten().split(2**20))
+    return all(piece.isfinite().all() for piece in pieces)
 
 
 @contextmanager

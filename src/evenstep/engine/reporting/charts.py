@@ -3,6 +3,7 @@
 import io
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -48,7 +49,7 @@ class Chart:
 
 def draw_charts(log: list[dict]) -> list[Chart]:
     keys = dict.fromkeys(key for entry in log for key in entry)
-    means = [entry | {"loss": entry["mean_loss"]} if "mean_loss" in entry else entry for entry in log]
+    means = ({"step": entry["step"], "loss": entry.get("mean_loss", entry.get("loss"))} for entry in log)
     charts = {"Loss": [read_curve(means, "loss"), read_curve(log, "eval_loss")]}
     for key in keys:
         name = key.removeprefix("eval_")
@@ -64,7 +65,7 @@ def draw_charts(log: list[dict]) -> list[Chart]:
     return [Chart(title, curves, draw(curves, salt=title)) for title, curves in filled.items() if curves]
 
 
-def read_curve(log: list[dict], key: str) -> Curve:
+def read_curve(log: Iterable[dict], key: str) -> Curve:
     numbers = {entry["step"]: entry[key] for entry in log if isinstance(entry.get(key), int | float)}
     points = {step: value for step, value in numbers.items() if math.isfinite(value)}
     if key.startswith("eval_"):

@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import shutil
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -64,7 +65,7 @@ def read_log(path: Path) -> list[tuple[str, dict[str, Any]]]:
 def entry_in(line: str) -> dict[str, Any] | None:
     with suppress(ValueError):
         if isinstance(entry := json.loads(line), dict) and isinstance(entry.get("step"), int):
-            return entry
+            return {sys.intern(key): value for key, value in entry.items()}  # shared by all the lines
     return None
 
 
