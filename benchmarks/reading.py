@@ -5,6 +5,7 @@ python -m benchmarks.reading [--rows 200000 ...]
 
 import argparse
 import csv
+import os
 import random
 import shutil
 import tempfile
@@ -33,7 +34,7 @@ def own_memory() -> int:
 
 
 def measure(path: Path) -> None:
-    datasets.config.HF_DATASETS_CACHE = path.parent
+    os.environ["HF_DATASETS_CACHE"] = str(path.parent)
     task = make_task(config := Config("text-classification", train_data=str(path), model=MODEL))
     assert task.max_length  # loads the tokenizer, which isn't part of the measurement
     peak = before = own_memory()

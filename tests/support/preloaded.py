@@ -6,7 +6,7 @@ import io
 
 gc.disable()  # collections are a fifth of the imports' time
 for name in (
-    *("evenstep.train", "evenstep.lib.metrics.offline"),
+    *("evenstep.train", "datasets"),
     *("peft", "sklearn.metrics", "sacrebleu", "rouge_score.rouge_scorer", "seqeval.metrics", "pytest"),
     *("matplotlib.figure", "matplotlib.style", "torch.utils.tensorboard"),
     *("transformers.optimization", "transformers.models.auto.tokenization_auto"),

@@ -1,12 +1,12 @@
 import gc
 import importlib
 import os
+import pickle
 import re
 import shutil
 import sys
 import time
 
-import datasets
 import pytest
 import torch
 from PIL import Image
@@ -20,7 +20,7 @@ from tests.support import faults
 from tests.support.checkout import copy_checkout
 from tests.support.encoding import encoded
 from tests.support.jobs import edit, line_job, needs
-from tests.support.launch import Group, train
+from tests.support.launch import Group, shell, train
 
 
 def test_one_process_encodes_and_a_second_run_reuses_it_until_something_changes(tiny, tmp_path):
@@ -56,13 +56,13 @@ def test_one_process_encodes_and_a_second_run_reuses_it_until_something_changes(
 def test_a_slice_of_a_tensor_is_stored_without_the_rest():
     whole = torch.randn(500, 300)
     stored = cached(None, lambda summary: (({"x": [row], "column": whole[:2, 0]}, ()) for row in whole))
-    assert stored.values.column.nbytes < 2 * whole.nbytes
+    assert stored.values.content.nbytes < 2 * whole.nbytes
     assert torch.equal(stored[7]["x"][0], whole[7]) and torch.equal(stored[7]["column"], whole[:2, 0])
 
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache/evenstep"
 
 
@@ -122,7 +122,7 @@ def test_a_sweep_of_ones_own_task_shares_an_entry_unless_encoding_reads_the_flag
     edit(tmp_path / "line.py", "    def loss(", f"{optimizer}    def loss(")
     edit(tmp_path / "line.py", 'float(row["x"])', 'self.config.seed * float(row["x"])')
     assert [first_input(*flags, "--learning_rate", rate) for rate in (1, 2)] == [[42], [42]]
-    assert len(list(cache.glob("*.arrow"))) == 2  # the rows and the examples
+    assert len(list(cache.glob("*.entry"))) == 2  # the rows and the examples
     assert first_input(*flags, "--seed", 7) == [7]
 
 
@@ -154,7 +154,7 @@ def numbers(key):
     return cached(key, lambda summary: ((str(number) * 50, ()) for number in range(1000)))
 
 
-@pytest.mark.parametrize("suffix", ["arrow", "json"])
+@pytest.mark.parametrize("suffix", ["entry", "json"])
 def test_a_damaged_entry_is_made_again(cache, suffix):
     whole = list(numbers("a"))
     with (cache / f"a.{suffix}").open("r+b") as file:
@@ -166,7 +166,7 @@ def test_a_damaged_entry_is_made_again(cache, suffix):
 def test_entries_that_are_long_unused_are_removed_unless_they_are_held(cache):
     held = [numbers(key) for key in ("held", "old", "used", "recent")][0][:5]
     gc.collect()
-    (cache / ".partial-killed.arrow").touch()
+    (cache / ".partial-killed.entry").touch()
     for path in cache.iterdir():
         days = DAYS_KEPT + (-1 if path.stem == "recent" else 1)
         os.utime(path, (time.time() - days * 86400,) * 2)
@@ -179,3 +179,27 @@ def test_a_cache_that_cannot_be_made_names_its_variable(cache):
     cache.parent.write_text("a file")
     with pytest.raises(UserError, match="Set HF_DATASETS_CACHE"):
         numbers("a")
+
+
+@pytest.mark.parametrize("count", [0, 1, 3])
+def test_an_entry_keeps_its_values_and_numbers_also_when_it_is_sent_to_a_worker(count):
+    stored = cached(None, lambda summary: (("x" * n, (n, -(2**31))) for n in range(count)))
+    for one in (stored, pickle.loads(pickle.dumps(stored))):
+        assert list(one) == ["x" * n for n in range(count)]
+        assert one.numbers.tolist() == [[n, -(2**31)] for n in range(count)]
+
+
+def test_training_imports_no_table_library_and_still_uses_the_cache_of_datasets(tmp_path):
+    code = """if True:
+        import os, sys
+        del os.environ["HF_DATASETS_CACHE"]
+        from evenstep.train import main
+        main(sys.argv[1:])
+        assert not {"datasets", "pandas", "pyarrow"} & sys.modules.keys()
+        from evenstep.lib.metrics import score
+        assert score(["accuracy"], [0, 1], [0, 0]) == {"accuracy": 0.5} and "datasets" not in sys.modules
+        import datasets
+        assert any(datasets.config.HF_DATASETS_CACHE.glob("evenstep/*.entry"))
+    """
+    flags = [*line_job(tmp_path), "--eval_share", 0, "--output_dir", tmp_path / "run"]
+    shell(sys.executable, "-c", code, *flags, env={"HF_HOME": str(tmp_path / "home")}).ok()

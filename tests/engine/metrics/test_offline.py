@@ -7,6 +7,7 @@ from rouge_score.rouge_scorer import RougeScorer
 from scipy import stats
 from sklearn import metrics as sk
 
+from evenstep.lib.errors import UserError
 from evenstep.lib.metrics import load_metric
 
 CLASS_SCORES = {
@@ -185,3 +186,12 @@ def test_roc_auc_is_the_fraction_of_pairs_in_order(scores, true, area):
 
 def test_an_image_is_scored_by_its_pixels():
     assert load_metric("mae")([[[1, 2], [3, 4]]], [[[1, 2], [3, 0]]]) == {"mae": 1}
+
+
+def test_tags_in_tuples_are_scored_word_by_word():
+    assert load_metric("seqeval")([("O", "O")], [("O", "B-X")])["accuracy"] == 0.5
+
+
+def test_predictions_and_labels_must_pair_up():
+    with pytest.raises(UserError, match="1 predictions for 2 labels"):
+        load_metric("rouge")(["a"], ["a", "b"])

@@ -1,14 +1,14 @@
 """Rows and examples on disk, in `datasets`' cache: made by one process, memory-mapped by all."""
 
-import io
 import json
 import logging
+import mmap
 import os
 import pickle
 import sys
 import tempfile
 import time
-import weakref
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -17,10 +17,9 @@ from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import datasets
 import numpy as np
-import pyarrow as pa
 from filelock import FileLock
+from huggingface_hub.constants import HF_HOME
 from torch import Tensor
 
 from evenstep.lib.errors import UserError
@@ -38,19 +37,21 @@ Entry = tuple[Any, tuple[int, ...]]
 
 
 class Pickles:
-    """Reads a column's bytes where they lie. Arrow's own indexing takes longer than the unpickling."""
+    """An entry's bytes: each value's pickle, all their numbers in int32, and the pickles' bounds in int64."""
 
-    def __init__(self, column: pa.ChunkedArray) -> None:
-        self.column = column
-        buffers = (chunk.buffers() for chunk in column.chunks)
-        self.chunks = [(memoryview(starts).cast("q"), memoryview(data)) for _, starts, data in buffers]
+    def __init__(self, content: mmap.mmap | bytes, count: int) -> None:
+        self.content, self.count = memoryview(content), count
+        self.bounds = self.content[-8 * (count + 1) :].cast("q")
 
     def __reduce__(self) -> tuple:
-        return Pickles, (self.column,)
+        return Pickles, (self.content.tobytes(), self.count)
 
     def load(self, place: int) -> Any:
-        (starts, data), index = self.chunks[place // CHUNK], place % CHUNK
-        return pickle.loads(data[starts[index] : starts[index + 1]])
+        return pickle.loads(self.content[self.bounds[place] : self.bounds[place + 1]])
+
+    def numbers(self) -> np.ndarray:
+        flat = np.frombuffer(self.content[self.bounds[-1] : -self.bounds.nbytes], np.int32).copy()
+        return flat.reshape(self.count, -1 if self.count else 0)
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,8 @@ class Stored(Sequence):
 
 
 def cache_folder() -> Path:
-    folder = Path(datasets.config.HF_DATASETS_CACHE) / "evenstep"
+    """To ask `datasets` would import it and pandas, which take 90 MB."""
+    folder = Path(os.environ.get("HF_DATASETS_CACHE", f"{HF_HOME}/datasets")) / "evenstep"
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -99,9 +101,9 @@ def cached(
     folder = cache_folder()
     if key is None:
         with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as private:
-            write_entries(Path(private) / "data.arrow", make)
-            return replayed(read_entries(Path(private) / "data.arrow"))
-    path = folder / f"{key}.arrow"
+            write_entries(Path(private) / "data.entry", make)
+            return replayed(read_entries(Path(private) / "data.entry"))
+    path = folder / f"{key}.entry"
     # A file lock and not a barrier: it also does the right thing for machines that share no cache.
     with FileLock(path.with_suffix(".lock")):
         try:
@@ -116,19 +118,19 @@ def cached(
 
 
 def write_entries(path: Path, make: Callable[[dict[str, Any]], Iterable[Entry]]) -> None:
-    schema = pa.schema({"value": pa.large_binary(), "numbers": pa.list_(pa.int32())})
     summary: dict[str, Any] = {}
-    with (
-        collecting_messages() as records,
-        written_aside(path) as partial,
-        pa.OSFile(str(partial), "wb") as file,
-        pa.ipc.new_stream(file, schema) as writer,
-    ):
-        for chunk in chunks(make(summary), CHUNK):
-            columns = [list(pickled(value for value, _ in chunk)), [numbers for _, numbers in chunk]]
-            writer.write_batch(pa.record_batch(columns, schema=schema))
+    numbers, bounds = array("i"), array("q", [0])
+    with collecting_messages() as records, written_aside(path) as partial, partial.open("wb") as file:
+        pickler = Compact(file)
+        for value, own_numbers in make(summary):
+            pickler.dump(value)
+            pickler.clear_memo()
+            numbers.extend(own_numbers)
+            bounds.append(file.tell())
+        file.writelines([numbers, bounds])
     summary["messages"] = [(record.levelno, record.getMessage()) for record in records]
-    write_json(path.with_suffix(".json"), {"summary": summary, "checksum": checksum(path)})
+    notes = {"summary": summary, "count": len(bounds) - 1, "checksum": checksum(path)}
+    write_json(path.with_suffix(".json"), notes)
 
 
 class Compact(pickle.Pickler):
@@ -140,24 +142,13 @@ class Compact(pickle.Pickler):
         return value.clone().__reduce_ex__(pickle.DEFAULT_PROTOCOL) if is_slice else NotImplemented
 
 
-def pickled(values: Iterable[Any]) -> Iterator[bytes]:
-    pickler = Compact(file := io.BytesIO())
-    for value in values:
-        pickler.dump(value)
-        pickler.clear_memo()
-        yield file.getvalue()
-        file.truncate(file.seek(0))
-
-
 def read_entries(path: Path) -> Stored:
     notes = json.loads(path.with_suffix(".json").read_text(encoding="utf-8"))
     if notes["checksum"] != checksum(path):
         raise ValueError("it has changed")
-    table = datasets.table.MemoryMappedTable.from_file(str(path)).table
-    numbers = [chunk.flatten().to_numpy().reshape(len(chunk), -1) for chunk in table["numbers"].chunks]
-    joined = np.concatenate(numbers) if numbers else np.empty((0, 0), np.int32)
-    weakref.finalize(joined, hold(path).close)  # every slice of the entry refers to these numbers
-    return Stored(Pickles(table["value"]), joined, np.arange(len(table)), notes["summary"])
+    with hold(path) as file:  # the mapping goes on holding it
+        values = Pickles(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), notes["count"])
+    return Stored(values, values.numbers(), np.arange(values.count), notes["summary"])
 
 
 def replayed(stored: Stored) -> Stored:
@@ -178,8 +169,8 @@ def hold(path: Path, *, alone: bool = False) -> BinaryIO:
 
 def remove_unused() -> None:
     """Also what killed runs left half written."""
-    folder, oldest = cache_folder(), time.time() - DAYS_KEPT * 24 * 3600
-    for path in (*folder.glob("[!.]*.arrow"), *folder.glob(".partial-*"), *folder.glob("tmp*")):
+    oldest = time.time() - DAYS_KEPT * 24 * 3600
+    for path in [path for path in cache_folder().iterdir() if path.suffix not in (".json", ".lock")]:
         with suppress(OSError):  # it is held, or another process was first
             if path.stat().st_mtime < oldest:
                 with FileLock(path.with_suffix(".lock"), timeout=0):

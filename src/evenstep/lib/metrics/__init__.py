@@ -1,4 +1,4 @@
-"""Metrics by name: built-in `evaluate` modules that work offline, and any other that `evaluate` can load."""
+"""Metrics by name: built-in ones that work offline, and any other that `evaluate` can load."""
 
 from evenstep.lib.metrics.by_name import Metric, load_metric, noting_scores, score
 

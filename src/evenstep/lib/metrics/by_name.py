@@ -10,10 +10,9 @@ from functools import cache, partial
 from numbers import Real
 from typing import Any
 
-import numpy as np
-
 from evenstep.lib.errors import UserError
 from evenstep.lib.metrics.inputs import INPUTS_OF, SCORES, are_classes, are_numbers
+from evenstep.lib.metrics.offline import score_offline
 
 Metric = Callable[[Any, Any], dict[str, float]]
 """Takes predictions and references. A score that is undefined for them is left out of the result."""
@@ -71,23 +70,13 @@ def compute_built_in(name: str, predictions: list, references: list) -> dict[str
     if not len(references):
         return {}
     inputs = INPUTS_OF[name]
+    if len(predictions) != len(references):
+        raise UserError(f"The metric {name} got {len(predictions)} predictions for {len(references)} labels.")
     if not inputs.fit(predictions, references):
         raise wrong_inputs(name, f"it takes {inputs.description}", predictions, references)
-
-    from evenstep.lib.metrics.offline import Offline, roc_auc, score_classes, score_numbers
-
     # The libraries warn of undefined scores and rare classes, both routine on a small evaluation set.
     with warnings.catch_warnings(action="ignore"):
-        if inputs is SCORES:
-            return flatten({name: roc_auc(np.array(predictions), np.array(references))})
-        # evaluate would encode each flag or pixel by itself.
-        if inputs.kind == "numbers" and np.ndim(references[0]):
-            return flatten({name: score_numbers(name, *np.array([predictions, references], float))})
-        if inputs.kind == "classes" and (np.ndim(references[0]) or isinstance(references, np.ndarray)):
-            both = np.array([predictions, references], np.int8 if np.ndim(references[0]) else None)
-            return flatten({name: score_classes(name, *both)})
-        module = Offline(config_name=name, keep_in_memory=True)
-        return flatten(module.compute(predictions=predictions, references=references))
+        return flatten(score_offline(name, predictions, references))
 
 
 def compute_loaded(name: str, module: Any, predictions: list, references: list) -> dict[str, float]:

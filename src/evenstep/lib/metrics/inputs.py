@@ -1,4 +1,4 @@
-"""What each built-in metric takes. evaluate casts instead of checking: to it, 0.9 is class 0."""
+"""What each built-in metric takes. It is checked before anything is cast, or 0.9 would be class 0."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,7 +8,6 @@ import numpy as np
 
 class Inputs(NamedTuple):
     kind: str
-    dtype: str
     description: str
     fit: Callable[[list, list], bool]
 
@@ -60,13 +59,13 @@ def is_list_of_strings(value: Any) -> bool:
     return isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)
 
 
-CLASSES = Inputs("classes", "int64", "class numbers, or lists of 0 and 1 for multi-label rows", are_classes)
-NUMBERS = Inputs("numbers", "float64", "numbers, or equally long lists of numbers", are_numbers)
-SCORES = Inputs("scores", "float64", "a score for each class, as `probabilities` in a row's line", are_scores)
+CLASSES = Inputs("classes", "class numbers, or lists of 0 and 1 for multi-label rows", are_classes)
+NUMBERS = Inputs("numbers", "numbers, or equally long lists of numbers", are_numbers)
+SCORES = Inputs("scores", "a score for each class, as `probabilities` in a row's line", are_scores)
 INPUTS_OF = {
     **dict.fromkeys(("accuracy", "f1", "f1_micro", "precision", "recall", "matthews_correlation"), CLASSES),
     **dict.fromkeys(("pearson", "spearman", "mse", "mae"), NUMBERS),
     "roc_auc": SCORES,
-    **dict.fromkeys(("bleu", "chrf", "rouge", "wer"), Inputs("texts", "string", "texts", are_texts)),
-    "seqeval": Inputs("tags", "string", "lists of tags, one for each word", are_tags),
+    **dict.fromkeys(("bleu", "chrf", "rouge", "wer"), Inputs("texts", "texts", are_texts)),
+    "seqeval": Inputs("tags", "lists of tags, one for each word", are_tags),
 }

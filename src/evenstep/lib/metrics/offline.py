@@ -1,34 +1,27 @@
-"""The built-in metrics, as one evaluate module. Each imports the library behind it only when it computes."""
+"""The built-in metrics. Each imports the library behind it only when it computes."""
 
 import unicodedata
 from collections.abc import Callable
 from statistics import fmean
 
-import evaluate
 import numpy as np
-from datasets import Features, List, Value
 
 from evenstep.lib.metrics.inputs import INPUTS_OF
 from evenstep.lib.metrics.units import WORD, bleu_tokenizer, has_scheme, in_bioes
 
 
-class Offline(evaluate.Metric):
-    """Its `config_name` is the metric's name."""
-
-    def _info(self) -> evaluate.MetricInfo:
-        kind, value = INPUTS_OF[self.config_name].kind, Value(INPUTS_OF[self.config_name].dtype)
-        rows = {"texts": [value], "tags": [List(value)]}.get(kind, [value, List(value)])
-        features = [Features({"predictions": row, "references": row}) for row in rows]
-        return evaluate.MetricInfo(description=self.config_name, citation="", features=features)
-
-    def _compute(self, predictions: list, references: list) -> dict[str, float]:
-        name, kind = self.config_name, INPUTS_OF[self.config_name].kind
-        if kind in ("classes", "numbers"):
-            score = score_classes if kind == "classes" else score_numbers
-            return {name: score(name, np.array(predictions), np.array(references))}
-        if kind == "texts":
-            return score_texts(name, predictions, references)
-        return score_tags(predictions, references)
+def score_offline(name: str, predictions: list, references: list) -> dict[str, float]:
+    match INPUTS_OF[name].kind:
+        case "classes":
+            dtype = np.int8 if np.ndim(references[0]) else np.int64  # a row may have thousands of flags
+            return {name: score_classes(name, *np.array([predictions, references], dtype))}
+        case "numbers":
+            return {name: score_numbers(name, *np.array([predictions, references], float))}
+        case "scores":
+            return {name: roc_auc(np.array(predictions), np.array(references))}
+        case "texts":
+            return score_texts(name, list(predictions), list(references))
+    return score_tags(list(map(list, predictions)), list(map(list, references)))
 
 
 def score_classes(name: str, predicted: np.ndarray, true: np.ndarray) -> float:
