@@ -35,9 +35,11 @@ class GeneratingTask(TextTask):
 
     @property
     def new_tokens(self) -> int:
-        """--max_new_tokens, as far as the model has positions for them."""
-        room = self.positions and (self.positions // 2 if self.causal else self.positions - 1)
-        return min(self.config.max_new_tokens, room or self.config.max_new_tokens)
+        """--max_new_tokens, as far as there are positions. Prompts are cut for them, but not below half."""
+        if not self.positions:
+            return self.config.max_new_tokens
+        for_prompts = min(self.max_length, self.positions - self.positions // 2) if self.causal else 1
+        return min(self.config.max_new_tokens, self.positions - for_prompts)
 
     @property
     def prompt_length(self) -> int:
@@ -101,8 +103,12 @@ class GeneratingTask(TextTask):
         )
         stops = f"up to {listing(self.tokenizer.convert_ids_to_tokens(self.ends))}"
         if self.new_tokens < self.config.max_new_tokens:
-            stops += f", or the {self.new_tokens:,} new tokens that the model has room for"
+            stops += f", or {self.describe_room()}"
         return f"{stops}; {' '.join(others)} (--generation_settings changes these)" if others else stops
+
+    def describe_room(self) -> str:
+        beside = f" beside prompts of {self.prompt_length:,} (--max_length)" if self.causal else ""
+        return f"the {self.new_tokens:,} new tokens that the model has room for{beside}"
 
     def generate(self, model: Any, inputs: dict[str, Tensor]) -> Tensor:
         """The new tokens of each example."""
@@ -167,7 +173,9 @@ class GeneratingTask(TextTask):
             return super().measure([line for line in lines if line.get("prediction") is not None], loss)
         cut_off = sum("hit_length_limit" in line for line in lines)
         if cut_off and not self.continues_text:  # which is meant to run to the limit
-            limit = "the model's own" if self.new_tokens < self.config.max_new_tokens else "--max_new_tokens"
+            limit = (
+                self.describe_room() if self.new_tokens < self.config.max_new_tokens else "--max_new_tokens"
+            )
             logger.warning(f"{cut_off:,} of {len(lines):,} outputs hit the length limit, {limit}.")
         return super().measure(lines, loss) | {"hit_length_limit": cut_off}
 

@@ -87,6 +87,8 @@ def test_a_limit_that_the_model_has_no_room_for_is_named(hesitant):
     result = hesitant("--max_new_tokens", 5000)  # the model has 2,048 positions
     assert result.model().generation_config.max_new_tokens == 1024
     assert "the 1,024 new tokens" in result.task.decided["Decoding"]
+    assert hesitant("--max_new_tokens", 5000, "--max_length", 48).task.new_tokens == 2000
+    assert hesitant("--max_new_tokens", 1500, "--max_length", 48).task.new_tokens == 1500
 
 
 def test_a_model_is_saved_with_settings_that_transformers_refuses_to_write(tiny, tmp_path):
