@@ -58,7 +58,6 @@ def many_keys(folder: Path, rng: random.Random) -> list:
 
 MEASURED = """
 import sys, time
-import tests.support.preloaded
 from evenstep.train import main
 
 imports = time.process_time()
