@@ -135,7 +135,7 @@ def test_a_row_of_many_classes_takes_little_room(tiny, tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", [{"text": "sun", "labels": [names[7], names[4000]]}])
     result = encoded("text-classification", tiny.model("bert"), data, "--labels", *names)
     stored = result.split.examples.data
-    assert stored.values.column.nbytes < 500 and stored[0]["label"] == [n in (7, 4000) for n in range(5000)]
+    assert stored.values.content.nbytes < 500 and stored[0]["label"] == [n in (7, 4000) for n in range(5000)]
     assert sys.getsizeof(result.task.metric_value([names[7]])) < 2 * 5000
 
 
