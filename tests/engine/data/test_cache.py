@@ -175,6 +175,16 @@ def test_entries_that_are_long_unused_are_removed_unless_they_are_held(cache):
     assert {path.stem for path in cache.iterdir()} == {"held", "used", "recent"} and len(held) == 5
 
 
+def test_only_the_caches_own_files_are_removed(cache):
+    (cache / "src").mkdir(parents=True)  # a checkout has the same name as the cache's folder
+    for name in ("train.py", "old.arrow", "old.json", ".partial-killed.json"):
+        (cache / name).touch()
+    for path in cache.iterdir():
+        os.utime(path, (0, 0))
+    remove_unused()
+    assert {path.name for path in cache.iterdir()} == {"src", "train.py"}
+
+
 def test_a_cache_that_cannot_be_made_names_its_variable(cache):
     cache.parent.write_text("a file")
     with pytest.raises(UserError, match="Set HF_DATASETS_CACHE"):

@@ -32,6 +32,7 @@ logger = logging.getLogger("evenstep")
 
 CHUNK = 1000
 DAYS_KEPT = 30
+OWN_FILES = ("[!.]*.entry", "[!.]*.arrow", ".partial-*", "tmp*")  # other checkouts may write Arrow entries
 Entry = tuple[Any, tuple[int, ...]]
 """A value to store, and some numbers about it that can be read without unpickling it."""
 
@@ -169,8 +170,8 @@ def hold(path: Path, *, alone: bool = False) -> BinaryIO:
 
 def remove_unused() -> None:
     """Also what killed runs left half written."""
-    oldest = time.time() - DAYS_KEPT * 24 * 3600
-    for path in [path for path in cache_folder().iterdir() if path.suffix not in (".json", ".lock")]:
+    folder, oldest = cache_folder(), time.time() - DAYS_KEPT * 24 * 3600
+    for path in [path for pattern in OWN_FILES for path in folder.glob(pattern)]:
         with suppress(OSError):  # it is held, or another process was first
             if path.stat().st_mtime < oldest:
                 with FileLock(path.with_suffix(".lock"), timeout=0):
