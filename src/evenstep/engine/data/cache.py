@@ -12,7 +12,6 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from itertools import islice
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -30,7 +29,6 @@ if sys.platform != "win32":  # which by itself refuses to delete a file that is 
 
 logger = logging.getLogger("evenstep")
 
-CHUNK = 1000
 DAYS_KEPT = 30
 OWN_FILES = ("[!.]*.entry", "[!.]*.arrow", ".partial-*", "tmp*")  # other checkouts may write Arrow entries
 Entry = tuple[Any, tuple[int, ...]]
@@ -193,9 +191,3 @@ def collecting_messages() -> Iterator[list[logging.LogRecord]]:
     finally:
         logger.handlers, logger.propagate = before[:2]
         logger.setLevel(before[2])
-
-
-def chunks(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
-    iterator = iter(items)
-    while chunk := list(islice(iterator, size)):
-        yield chunk

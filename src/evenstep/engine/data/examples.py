@@ -4,11 +4,12 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from evenstep.engine.data.cache import CHUNK, Entry, Stored
+from evenstep.engine.data.cache import Entry, Stored
 from evenstep.lib.errors import UserError
 from evenstep.lib.extensions import extensions_of
 from evenstep.lib.readers import Row, locate_row
@@ -16,6 +17,7 @@ from evenstep.task import Task
 
 logger = logging.getLogger(__name__)
 
+CHUNK = 1000  # rows
 MOST_CHARACTERS_AT_ONCE = 1_000_000
 
 
@@ -36,6 +38,12 @@ def encode_rows(rows: Iterable[Row], task: Task) -> Iterator[Entry]:
             index += 1
     for warning, count in counts.most_common(10):
         logger.warning(f"{count:,} of {index:,} rows {warning}. The first is {firsts[warning]}")
+
+
+def chunks(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
+    iterator = iter(items)
+    while chunk := list(islice(iterator, size)):
+        yield chunk
 
 
 def in_bounded_chunks(rows: Iterable[Row], longest: int | None) -> Iterator[list[Row]]:

@@ -12,9 +12,9 @@ import numpy as np
 from accelerate import Accelerator
 
 from evenstep.config import Config
-from evenstep.engine.data.cache import CHUNK, Entry, Stored, chunks, remove_unused
+from evenstep.engine.data.cache import Entry, Stored, remove_unused
 from evenstep.engine.data.cache_keys import cached_for_task, encoder_key, key_for, linked_files
-from evenstep.engine.data.examples import Examples, encode_rows
+from evenstep.engine.data.examples import CHUNK, Examples, chunks, encode_rows
 from evenstep.engine.data.global_batches import GlobalBatch, global_batches, up_to
 from evenstep.engine.data.originals import Originals, find_originals
 from evenstep.engine.data.overlap import as_hashes, count_seen, hash_inputs, hold_out, input_key, load_inputs
