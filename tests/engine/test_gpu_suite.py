@@ -46,8 +46,8 @@ def test_without_a_gpu_it_says_so_and_fails():
 def test_it_passes_on_the_cpu_and_ends_with_its_table():
     needs("causal-lm")
     # One case of each check. On a CPU, other tests have the rest.
-    several = "every_task or 16_bits or fast_path or fused or speed"
-    one_job = f"ARGS=-k 'causal-lm or adapters or packing or BERT-base or not ({several})'"
+    several = "every_task or 16_bits or fast_path or fused or (speed and (long or Llama))"
+    one_job = f"ARGS=-k 'causal-lm or adapters or packing or not ({several})'"
     table = shell(*MAKE, "ON=cpu", one_job, env={"OMP_NUM_THREADS": "1"}).ok().output.split("|---|---|\n")[1]
     rows = [line for line in table.splitlines() if line.startswith("|")]
-    assert len(rows) == 14 and all("passed" in row for row in rows) and "a toy BERT" in table
+    assert len(rows) == 14 and all("passed" in row for row in rows) and "a toy GPT-2" in table

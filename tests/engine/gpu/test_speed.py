@@ -1,6 +1,6 @@
 """Real tokens a second, beside Trainer at its defaults: the same random model, rows, batch and precision.
 
-On an H100 or later, Trainer's attention plans each new shape from scratch, which a long run soon stops doing.
+On an H100 or later, Trainer's attention may plan each new shape from scratch, as a long run seldom must.
 So its first pass over the rows is reported apart. The two then take turns.
 """
 
@@ -110,8 +110,8 @@ def test_speed(run, trainers_process, device, tmp_path, record_property, name):
     flags += ["--batch_size", job.batch_size, "--num_train_epochs", 1]
     collator = transformers.DataCollatorWithPadding if classifies else transformers.DataCollatorForSeq2Seq
     theirs = auto_class, model, examples, collator(tokenizer), job.lora
-    settings = {"per_device_train_batch_size": job.batch_size} | {precision: True}
-    settings.pop("no", None)
+    settings = {name: name == precision for name in ("bf16", "fp16")}
+    settings["per_device_train_batch_size"] = job.batch_size
 
     watch = partial(Stopwatch, device, warm_up, steps)
     trainer = partial(trainers_process.submit, time_trainer, watch(), *theirs, **settings)
